@@ -1,0 +1,1 @@
+"""The operator: injects the sidecar, reports what it cannot see, and replaces pods."""

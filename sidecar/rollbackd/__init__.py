@@ -1,0 +1,1 @@
+"""Restarts a failed agent on the last state known to work."""

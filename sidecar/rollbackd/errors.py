@@ -1,0 +1,13 @@
+"""The errors that a user is shown as one message, with no traceback."""
+
+
+class RollbackdError(Exception):
+    """Something failed. The message names the cause and the next step."""
+
+    exit_code = 1
+
+
+class UsageError(RollbackdError):
+    """The command or its settings are wrong, so trying again cannot help."""
+
+    exit_code = 2

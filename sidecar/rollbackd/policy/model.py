@@ -1,0 +1,158 @@
+"""Every setting, with its default and its meaning."""
+
+from typing import Annotated, Literal, Self
+
+from pathspec import GitIgnoreSpec
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from rollbackd.policy.duration import Duration, PositiveDuration
+
+DEFAULT_HEARTBEAT_TIMEOUT = 30.0
+DEFAULT_TRANSIENT = ("*.pid", "*.json.lock", "*.jsonl.lock", "**/.git/**/*.lock")
+
+Action = Literal["resume", "rollback", "hold", "ignore"]
+
+
+def _pattern(text: str) -> str:
+    try:
+        GitIgnoreSpec.from_lines([text])
+    except ValueError:
+        raise ValueError(f"{text!r} is not a .gitignore pattern") from None
+    return text
+
+
+Patterns = tuple[Annotated[str, AfterValidator(_pattern)], ...]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+    )
+
+
+class StatePolicy(Section):
+    paths: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """The folders that hold the agent's state."""
+    exclude: Patterns = ()
+    """.gitignore patterns for caches: not stored, and left alone by a restore."""
+    transient: Patterns = DEFAULT_TRANSIENT
+    """.gitignore patterns for PID files and locks: not stored, and removed by a restore."""
+    preserve: Patterns = ()
+    """.gitignore patterns for rotating tokens and cursors: stored, and never rewound."""
+
+
+class StorePolicy(Section):
+    url: str | None = Field(None, min_length=1)
+    """s3://bucket/prefix or, outside a pod, a folder. The default is the chart's store, or $XDG_STATE_HOME."""
+    secret_name: str | None = None
+    """A Secret in the pod's namespace that holds the AWS_* variables for this store."""
+    assume_single_writer: bool = False
+    """Accept a store that ignores If-None-Match. Two pods with one name could then both commit."""
+
+
+class CheckpointPolicy(Section):
+    interval: PositiveDuration = 10
+    """The time between periodic checkpoints. Unchanged state makes none."""
+    confirm_after: PositiveDuration = 30
+    """How long the agent must go on working before a checkpoint is good, or a recovery is confirmed."""
+
+
+class DetectPolicy(Section):
+    startup_timeout: PositiveDuration = 300
+    """How long an agent that sends heartbeats may take to send the first one after a start."""
+    heartbeat_timeout: PositiveDuration | None = None
+    """The silence that counts as a hang. If unset, it is 30s from the agent's first heartbeat on."""
+
+
+class Actions(Section):
+    crash: Action = "resume"
+    """What to do after an exit code other than 0."""
+    oom: Action = "resume"
+    """What to do after Kubernetes reports an out-of-memory kill."""
+    hang: Action = "rollback"
+    """What to do when heartbeats stop."""
+
+
+class RecoverPolicy(Section):
+    mode: Literal["auto", "replace"] = "auto"
+    """How an agent in a pod is recovered. Both values replace the pod."""
+    actions: Actions = Actions()
+    """Per cause: resume (restart once, then roll back), rollback, hold or ignore."""
+    attempts: int = Field(10, ge=1, le=1000, strict=False)
+    """The tries in one incident before the agent is held."""
+    delay: Duration = 1
+    """The wait before the second try. The first is at once."""
+    backoff: float = Field(2, ge=1, le=100)
+    """Each wait is this many times the one before."""
+    max_delay: Duration = 60
+    """The longest wait between tries."""
+    max_loss: Duration = 4 * 3600
+    """The most work that an automatic rollback may discard."""
+    hold_retry: PositiveDuration = 300
+    """The time between plain starts of a held agent."""
+
+    @model_validator(mode="after")
+    def _delays_agree(self) -> Self:
+        if self.max_delay < self.delay:
+            raise ValueError("maxDelay is shorter than delay; raise maxDelay or lower delay")
+        return self
+
+
+class Requirement(Section):
+    key: str
+    """The label."""
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
+    """How the label is compared with the values."""
+    values: tuple[str, ...] = ()
+    """The values for In and NotIn."""
+
+
+class Selector(Section):
+    match_labels: dict[str, str] = Field(default_factory=dict)
+    """Labels that a pod must have."""
+    match_expressions: tuple[Requirement, ...] = ()
+    """Requirements that a pod's labels must meet."""
+
+
+class Policy(Section):
+    """The `spec` of a RollbackPolicy."""
+
+    container: str | None = None
+    """The agent's container. The default is the one that mounts the state."""
+    selector: Selector | None = None
+    """Pods that get this policy without its label, in a namespace labelled rollbackd.io/inject=enabled."""
+    state: StatePolicy = StatePolicy()
+    """What is checkpointed."""
+    store: StorePolicy = StorePolicy()
+    """Where checkpoints go."""
+    checkpoint: CheckpointPolicy = CheckpointPolicy()
+    """When checkpoints are taken and trusted."""
+    detect: DetectPolicy = DetectPolicy()
+    """How a failure is noticed."""
+    recover: RecoverPolicy = RecoverPolicy()
+    """What is done about a failure."""
+
+
+class Settings(BaseSettings, Policy):
+    """A policy that variables such as `ROLLBACKD_CHECKPOINT__CONFIRM_AFTER` override."""
+
+    # Two underscores, because Kubernetes sets ROLLBACKD_STORE_PORT for a Service called rollbackd-store.
+    model_config = SettingsConfigDict(env_prefix="ROLLBACKD_", env_nested_delimiter="__", env_prefix_target="all")
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return env_settings, init_settings

@@ -1,0 +1,51 @@
+"""The operator's signature on a command, which names one pod and one route, expires, and works once."""
+
+import base64
+import secrets
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from rollbackd.errors import RollbackdError
+
+HEADER = "Rollbackd-Signature"
+LIFETIME = 60
+
+
+class NotSigned(RollbackdError):
+    """A command did not come from the operator, or not for this pod, or not just now."""
+
+
+def _signed_bytes(pod_uid: str, route: str, expires: str, nonce: str, body: bytes) -> bytes:
+    return "\n".join(["rollbackd command 1", pod_uid, route, expires, nonce, ""]).encode() + body
+
+
+class Signer:
+    def __init__(self, seed: bytes) -> None:
+        """`seed` is 32 random bytes."""
+        self._key = Ed25519PrivateKey.from_private_bytes(seed)
+        self.public_key = base64.b64encode(self._key.public_key().public_bytes_raw()).decode()
+
+    def headers(self, pod_uid: str, route: str, body: bytes, now: float) -> dict[str, str]:
+        expires, nonce = str(int(now) + LIFETIME), secrets.token_hex(12)
+        signature = self._key.sign(_signed_bytes(pod_uid, route, expires, nonce, body))
+        return {HEADER: f"{expires}.{nonce}.{base64.b64encode(signature).decode()}"}
+
+
+class Verifier:
+    def __init__(self, public_key: str, pod_uid: str) -> None:
+        self._key = Ed25519PublicKey.from_public_bytes(base64.b64decode(public_key))
+        self._pod_uid = pod_uid
+        self._used: dict[str, int] = {}
+
+    def check(self, header: str, route: str, body: bytes, now: float) -> None:
+        try:
+            expires, nonce, signature = header.split(".")
+            self._key.verify(base64.b64decode(signature), _signed_bytes(self._pod_uid, route, expires, nonce, body))
+        except (ValueError, InvalidSignature):
+            raise NotSigned("this route needs the operator's signature for this pod; use kubectl exec") from None
+        if int(expires) < now:
+            raise NotSigned("the command has expired; check that the nodes' clocks agree")
+        if nonce in self._used:
+            raise NotSigned("the command has been received before; sign a new one")
+        self._used = {used: until for used, until in self._used.items() if until >= now} | {nonce: int(expires)}

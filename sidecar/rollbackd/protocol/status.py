@@ -1,0 +1,71 @@
+"""What a sidecar says about its agent."""
+
+from datetime import datetime
+from typing import Literal
+
+from rollbackd.protocol.calls import Consistency, Kind, Message, Verdict
+
+Phase = Literal["Starting", "Running", "Recovering", "Held", "Fenced", "Stopping", "Stopped"]
+
+
+class CheckpointInfo(Message):
+    number: int
+    sha256: str
+    kind: Kind
+    verdict: Verdict
+    time: datetime
+    parent: int | None
+    head: bool
+    label: str | None
+    pinned: bool
+    damaged: bool
+    consistency: Consistency
+    revision: str
+    files: int
+    size: int
+    """The bytes in its files."""
+    stored: int
+    """The bytes that it added to the store."""
+
+
+class Event(Message):
+    """Something in the journal that a person should hear of."""
+
+    sequence: int
+    """The journal record's number, which is the same for every pod of the agent."""
+    time: datetime
+    reason: str
+    message: str
+    warning: bool
+
+
+class Status(Message):
+    agent: str
+    phase: Phase
+    message: str = ""
+    """Why the agent is in this phase, and what a person can do about it."""
+    ready: bool = False
+    held: bool = False
+    """Stays true through a held agent's plain starts, until one is confirmed."""
+    protected: bool = False
+    """Whether there is a stronger sign of health than uptime."""
+    history_known: bool = True
+    """False until the journal has been read. The fields that come from it are empty until then."""
+    head: CheckpointInfo | None = None
+    last_good: CheckpointInfo | None = None
+    recoveries: int = 0
+    last_rollback: datetime | None = None
+    tries: int = 0
+    """The tries that the open incident has used."""
+    errors: tuple[str, ...] = ()
+    """The open incident's failures, oldest first."""
+    store_error: str | None = None
+    checkpoint_error: str | None = None
+    replace: bool = False
+    """The failed state and the decision are durable: the operator should delete this pod."""
+    waiting_for: str | None = None
+    """The owner whose lease this sidecar waits for. A pod's sidecar owns by the pod's UID."""
+    restored_keys: tuple[str, ...] = ()
+    """The keys of the latest restore calls that have been carried out."""
+    events: tuple[Event, ...] = ()
+    """The latest events, oldest first."""
