@@ -1,8 +1,9 @@
-"""An agent's name, which outlives its pods and says where its history is."""
+"""An agent's name, which outlives its pods and says where its history is, and its revision."""
 
 import hashlib
 import os
 import re
+from collections.abc import Sequence
 
 from rollbackd.errors import UsageError
 
@@ -23,3 +24,8 @@ def name_for(path: str) -> str:
     """The default name of the agent whose state is at the absolute `path`."""
     readable = re.sub(r"[^A-Za-z0-9]+", "-", os.path.basename(path))[:40].strip("-") or "agent"
     return f"{readable}-{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
+
+
+def revision_of(command: Sequence[str]) -> str:
+    """Under `run`, the command is all that tells one version of an agent from another."""
+    return hashlib.sha256(b"\0".join(map(os.fsencode, command))).hexdigest()[:16]

@@ -1,9 +1,12 @@
 """The bodies of calls to the sidecar, and of their answers."""
 
+import re
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
+
+from rollbackd.errors import UsageError
 
 MAX_BODY_SIZE = 64 << 10
 MAX_LABEL_LENGTH = 200
@@ -11,7 +14,14 @@ MAX_LABEL_LENGTH = 200
 Kind = Literal["periodic", "requested", "final", "adopted", "failed"]
 Verdict = Literal["candidate", "good", "bad"]
 Consistency = Literal["instant", "per-file"]
-Label = Annotated[str, Field(min_length=1, max_length=MAX_LABEL_LENGTH, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
+
+
+def check_label(label: str) -> str:
+    if not 0 < len(label) <= MAX_LABEL_LENGTH or re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", label):
+        raise UsageError(f"a label is one line of text, of 1 to {MAX_LABEL_LENGTH} characters. Choose another.")
+    if label in ("head", "good") or label.isdecimal():
+        raise UsageError(f"the label {label!r} would be taken for another checkpoint. Add a word, as in 'turn 12'.")
+    return label
 
 
 class Message(BaseModel):
@@ -27,7 +37,7 @@ class Message(BaseModel):
 
 
 class CheckpointCall(Message):
-    label: Label | None = None
+    label: Annotated[str, AfterValidator(check_label)] | None = None
 
 
 class RestoreCall(Message):

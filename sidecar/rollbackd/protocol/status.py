@@ -44,6 +44,9 @@ class Status(Message):
     phase: Phase
     message: str = ""
     """Why the agent is in this phase, and what a person can do about it."""
+    started: bool = False
+    """Whether the state was made ready, and the agent allowed to start."""
+    alive: bool = False
     ready: bool = False
     held: bool = False
     """Stays true through a held agent's plain starts, until one is confirmed."""

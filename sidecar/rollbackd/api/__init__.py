@@ -1,0 +1,1 @@
+"""HTTP routes and metrics. They are handed what they call."""

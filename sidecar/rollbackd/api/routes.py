@@ -1,0 +1,132 @@
+"""One application for each door, so that a caller reaches only the routes meant for it."""
+
+import time
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeVar
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from pydantic import ValidationError
+
+from rollbackd.api.metrics import Metrics
+from rollbackd.errors import RollbackdError, UsageError
+from rollbackd.protocol import signing
+from rollbackd.protocol.calls import (
+    MAX_BODY_SIZE,
+    CheckpointCall,
+    Message,
+    RestoreAnswer,
+    RestoreCall,
+    ResumeAnswer,
+    ResumeCall,
+)
+from rollbackd.protocol.pod import SyncAnswer, SyncCall
+from rollbackd.protocol.status import CheckpointInfo, Status
+from rollbackd.store.interface import StoreError
+
+M = TypeVar("M", bound=Message)
+_ERROR_STATUS = {signing.NotSigned: 403, UsageError: 400, StoreError: 503, RollbackdError: 409}
+
+
+class Controls(Protocol):
+    def status(self) -> Status: ...
+    def heartbeat(self) -> None: ...
+    async def checkpoint(self, call: CheckpointCall) -> CheckpointInfo: ...
+    async def restore(self, call: RestoreCall) -> RestoreAnswer: ...
+    async def resume(self, call: ResumeCall) -> ResumeAnswer: ...
+
+
+def port_app(controls: Controls, metrics: Metrics) -> web.Application:
+    """For the kubelet and Prometheus. It says no more than a phase, since anyone may call it."""
+    registry = CollectorRegistry(auto_describe=False)
+    registry.register(metrics)
+
+    def probe(passes: Callable[[Status], bool]) -> Handler:
+        async def handle(request: web.Request) -> web.Response:
+            status = controls.status()
+            return web.Response(status=200 if passes(status) else 503, text=f"{status.phase}\n")
+
+        return handle
+
+    async def scrape(request: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    return _app(
+        web.get("/livez", probe(lambda status: status.alive)),
+        web.get("/readyz", probe(lambda status: status.ready)),
+        web.get("/startupz", probe(lambda status: status.started)),
+        web.get("/healthz", probe(lambda _: True)),
+        web.get("/metrics", scrape),
+    )
+
+
+def add_operator_routes(
+    app: web.Application,
+    verifier: signing.Verifier,
+    controls: Controls,
+    sync: Callable[[SyncCall], Awaitable[SyncAnswer]],
+) -> None:
+    def signed(handler: Handler) -> Handler:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            verifier.check(request.headers.get(signing.HEADER, ""), request.path, await request.read(), time.time())
+            return await handler(request)
+
+        return handle
+
+    app.router.add_post("/v1/sync", signed(_call(SyncCall, sync)))
+    app.router.add_post("/v1/restore", signed(_call(RestoreCall, controls.restore)))
+
+
+def agent_app(controls: Controls) -> web.Application:
+    async def heartbeat(request: web.Request) -> web.Response:
+        controls.heartbeat()
+        return web.json_response({})
+
+    return _app(
+        web.post("/v1/heartbeat", heartbeat), web.post("/v1/checkpoints", _call(CheckpointCall, controls.checkpoint))
+    )
+
+
+def admin_app(controls: Controls) -> web.Application:
+    async def status(call: Message) -> Status:
+        return controls.status()
+
+    return _app(
+        web.post("/v1/status", _call(Message, status)),
+        web.post("/v1/checkpoints", _call(CheckpointCall, controls.checkpoint)),
+        web.post("/v1/restore", _call(RestoreCall, controls.restore)),
+        web.post("/v1/resume", _call(ResumeCall, controls.resume)),
+    )
+
+
+def _call(body: type[M], action: Callable[[M], Awaitable[Message]]) -> Handler:
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            call = body.model_validate_json(await request.read() or b"{}")
+        except ValidationError as error:
+            first = error.errors()[0]
+            field = ".".join(map(str, first["loc"])) or "the body"
+            raise UsageError(f"{field}: {first['msg']}. Send a JSON object, or no body.") from None
+        return web.json_response(text=(await action(call)).model_dump_json())
+
+    return handle
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RollbackdError as error:
+        status = next(status for kind, status in _ERROR_STATUS.items() if isinstance(error, kind))
+        return web.json_response({"error": str(error)}, status=status)
+    except web.HTTPClientError as error:
+        routes = ", ".join(f"{r.method} {r.resource.canonical}" for r in request.app.router.routes() if r.resource)
+        advice = f"Send at most {MAX_BODY_SIZE} bytes." if error.status == 413 else f"The routes here are {routes}."
+        return web.json_response({"error": f"{error.reason}. {advice}"}, status=error.status)
+
+
+def _app(*routes: web.RouteDef) -> web.Application:
+    app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_BODY_SIZE)
+    app.add_routes(routes)
+    return app

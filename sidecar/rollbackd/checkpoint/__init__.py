@@ -1,0 +1,1 @@
+"""Pieces and packs, capture and restore."""

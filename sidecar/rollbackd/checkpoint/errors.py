@@ -1,0 +1,26 @@
+"""What can go wrong with a checkpoint, by what the caller does next."""
+
+from rollbackd.errors import RollbackdError
+
+
+class Damaged(RollbackdError):
+    """Stored bytes are missing or wrong. Pass over this checkpoint."""
+
+
+class CheckpointDamaged(RollbackdError):
+    def __init__(self, number: int, damage: Damaged) -> None:
+        super().__init__(
+            f"checkpoint {number} is damaged: {damage}. No file was changed. "
+            "'rollbackd verify' shows which checkpoints are intact."
+        )
+
+
+class StateError(RollbackdError):
+    """The state cannot be read or changed as it is. No checkpoint is to blame."""
+
+    @classmethod
+    def at(cls, verb: str, path: str, error: OSError) -> "StateError":
+        return cls(
+            f"cannot {verb} {path!r}: {error.strerror}. "
+            "Check its owner, its mode and the free space, or add it to state.exclude."
+        )

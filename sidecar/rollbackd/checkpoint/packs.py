@@ -1,0 +1,58 @@
+"""The bytes of a pack: compressed pieces, then a table of them."""
+
+import hashlib
+import secrets
+import struct
+import threading
+from collections.abc import Iterator
+
+import zstandard
+
+from rollbackd.journal.records import Pack
+
+MAX_PIECE = 1 << 20
+_HEADER = b"rollbackd pack 1\n"
+_ROW = struct.Struct(">32sI")
+
+
+class _Zstd(threading.local):
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(level=3)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_zstd = _Zstd()
+
+
+def compress(piece: bytes) -> bytes:
+    return _zstd.compressor.compress(piece)
+
+
+def verified(digest: bytes, frame: bytes) -> bytes | None:
+    """The piece in `frame`, if it is the one named `digest`."""
+    try:
+        if not 0 <= zstandard.frame_content_size(frame) <= MAX_PIECE:
+            return None
+        piece = _zstd.decompressor.decompress(frame)
+    except zstandard.ZstdError:
+        return None
+    return piece if hashlib.sha256(piece).digest() == digest else None
+
+
+def build_pack(frames: dict[bytes, bytes]) -> tuple[Pack, bytes]:
+    table = _HEADER + b"".join(_ROW.pack(digest, len(frame)) for digest, frame in frames.items())
+    data = b"".join([*frames.values(), table])
+    sha256 = hashlib.sha256(table).hexdigest()
+    return Pack(name=secrets.token_hex(16), size=len(data), table=len(data) - len(table), sha256=sha256), data
+
+
+def table_is_intact(pack: Pack, table: bytes) -> bool:
+    return hashlib.sha256(table).hexdigest() == pack.sha256 and len(table) % _ROW.size == len(_HEADER)
+
+
+def table_rows(table: bytes) -> Iterator[tuple[bytes, int, int]]:
+    """Each piece's hash, and its frame's offset and length."""
+    offset = 0
+    for digest, length in _ROW.iter_unpack(table[len(_HEADER) :]):
+        yield digest, offset, length
+        offset += length

@@ -1,0 +1,118 @@
+"""What a restore must change on one volume. No I/O."""
+
+from dataclasses import dataclass, field
+
+from rollbackd.checkpoint.capture import Capture
+from rollbackd.checkpoint.errors import StateError
+from rollbackd.checkpoint.scope import COMPANIONS, is_within, parent_of
+from rollbackd.checkpoint.tree import Entry, Tree
+from rollbackd.checkpoint.volume import Volume
+
+
+@dataclass
+class Plan:
+    volume: Volume
+    remove: set[str] = field(default_factory=set)
+    folders: dict[str, Entry] = field(default_factory=dict)
+    """To make, or to give another mode or owner."""
+    write: dict[str, Entry] = field(default_factory=dict)
+    patch: dict[str, Entry] = field(default_factory=dict)
+    """Large files in which only the pieces that differ are rewritten."""
+    symlinks: dict[str, Entry] = field(default_factory=dict)
+    hard_links: dict[str, str] = field(default_factory=dict)
+
+
+def rewound(tree: Tree, other: Tree, volume: Volume) -> dict[str, Entry]:
+    """The tree's entries on this volume that both trees' scopes let a restore rewind."""
+    scopes = {tree.scope, other.scope}
+    if not all(any(is_within(volume.path, root) for root in scope.paths) for scope in scopes):
+        return {}
+    return {
+        path: entry
+        for path, entry in tree.entries.items()
+        if volume.holds(path) and all(tree.role(path, scope) == "stored" for scope in scopes)
+    }
+
+
+def preserved(tree: Tree, today: Tree, volume: Volume) -> dict[str, Entry]:
+    """The tree's entries on this volume that are never rewound, and the folders that lead to them."""
+    entries: dict[str, Entry] = {}
+    for path in filter(volume.holds, tree.entries):
+        roles = {tree.role(path, tree.scope), tree.role(path, today.scope)}
+        if "preserved" in roles and roles <= {"preserved", "stored"}:
+            entries |= {step: tree.entries[step] for step in (path, *_ancestors(path, volume))}
+    return entries
+
+
+def plan_restore(volume: Volume, current: Capture, target: Tree, wanted: dict[str, Entry], uid: int) -> Plan:
+    """`wanted` is what the volume should hold, and `uid` is who will carry the plan out."""
+    look, plan = current.looks[volume], Plan(volume)
+    present = {path: current.tree.entries[path] for path in look.stamps if path in current.tree.entries}
+    ours = rewound(current.tree, target, volume).keys() | wanted.keys()
+    # SQLite would replay a leftover WAL or journal over the restored database.
+    stale = {path + suffix for path in wanted if target.is_database(path) for suffix in COMPANIONS}
+    excluded = (look.excluded | volume.mounts) - stale
+    _check_clashes(volume, wanted, excluded, untouched=(present.keys() - ours - stale) | excluded)
+
+    for path, entry in wanted.items():
+        found = present.get(path)
+        if found and _equal(found, entry, uid):
+            continue
+        if entry.type == "folder":
+            if path != volume.path or not found:
+                plan.folders[path] = entry
+        elif entry.type == "symlink":
+            plan.symlinks[path] = entry
+        elif found and look.stamps[path].links == 1 and _can_patch(found, entry, uid):
+            plan.patch[path] = entry
+        else:
+            plan.write[path] = entry
+    _relink(plan, target, wanted)
+
+    replaced = {*plan.write, *plan.symlinks, *plan.hard_links}
+    plan.remove = {
+        path
+        for path in ours & present.keys()
+        if path not in wanted or path in replaced or present[path].type != wanted[path].type
+    }
+    plan.remove.discard(volume.path)
+    plan.remove |= look.transient | (stale & (look.excluded | present.keys()) - wanted.keys())
+    plan.remove |= {path for path in look.special if path in wanted or replaced & set(_ancestors(path, volume))}
+    return plan
+
+
+def _ancestors(path: str, volume: Volume) -> list[str]:
+    ancestors = []
+    while path != volume.path:
+        ancestors.append(path := parent_of(path))
+    return ancestors
+
+
+def _check_clashes(volume: Volume, wanted: dict[str, Entry], excluded: set[str], untouched: set[str]) -> None:
+    needed_folders = {volume.path, *(ancestor for path in untouched for ancestor in _ancestors(path, volume))}
+    clashes = {path for path in needed_folders & wanted.keys() if wanted[path].type != "folder"}
+    if clashes := clashes | (excluded & wanted.keys()):
+        raise StateError(
+            f"the checkpoint needs {min(clashes)!r}, where something excluded, preserved or mounted is now. "
+            "No file was changed. Move that away, and restore again."
+        )
+
+
+def _equal(found: Entry, entry: Entry, uid: int) -> bool:
+    """Only root can give a file to another owner, so for others the owner is no difference."""
+    return found == (entry if uid == 0 else entry._replace(uid=found.uid, gid=found.gid))
+
+
+def _can_patch(found: Entry, entry: Entry, uid: int) -> bool:
+    writable = uid == 0 or (found.uid == uid and bool(found.mode & 0o200))
+    return writable and not entry.link and found.blob.piece == entry.blob.piece < entry.blob.size
+
+
+def _relink(plan: Plan, target: Tree, wanted: dict[str, Entry]) -> None:
+    """Links files to their first hard link instead of writing them, and again whenever that one is rewritten."""
+    for path, entry in wanted.items():
+        if entry.type == "file" and entry.link:
+            first = f"{target.scope.root_of(path)}/{entry.link}"
+            if wanted.get(first) == entry._replace(link=None) and (path in plan.write or first in plan.write):
+                plan.write.pop(path, None)
+                plan.hard_links[path] = first

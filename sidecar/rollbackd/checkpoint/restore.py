@@ -1,0 +1,77 @@
+"""Carries out plans so that nothing changes until all that is needed, on every volume, has been verified."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from rollbackd.checkpoint.applying import Applier
+from rollbackd.checkpoint.blobs import BlobReader
+from rollbackd.checkpoint.capture import Capture
+from rollbackd.checkpoint.errors import StateError
+from rollbackd.checkpoint.pieces import Pieces
+from rollbackd.checkpoint.plan import Plan, plan_restore
+from rollbackd.checkpoint.scope import OWN_FOLDER
+from rollbackd.checkpoint.staging import check_space, choose_pieces, fetch_pieces
+from rollbackd.checkpoint.threads import Progress
+from rollbackd.checkpoint.tree import Tree, read_tree
+from rollbackd.checkpoint.volume import Volume
+from rollbackd.checkpoint.walk import Look
+from rollbackd.errors import UsageError
+
+
+def carry_out(
+    plans: list[Plan], current: Capture, pieces: Pieces, reader: BlobReader, progress: Progress, durable: bool = True
+) -> None:
+    """Leaves each volume marked. The caller removes the marks once the journal knows of the restore."""
+    volume = plans[0].volume
+    try:
+        with ExitStack() as stack:
+            appliers = []
+            for plan in plans:
+                volume = plan.volume
+                staged = choose_pieces(plan, current.files, reader)
+                staging = stack.enter_context(volume.staging())
+                check_space(plan, staged, current.files, staging)
+                fetch_pieces(pieces, staged, staging, progress)
+                appliers.append(Applier(plan, staged, staging, durable))
+                appliers[-1].prepare()
+            for volume in (plan.volume for plan in plans):
+                if not volume.half_restored:
+                    volume.mark(current.looks[volume].empty)
+            for plan, applier in zip(plans, appliers, strict=True):
+                volume = plan.volume
+                applier.apply()
+    except OSError as error:
+        raise StateError(
+            f"cannot restore into {volume.path!r}: {error}. Check its owner, its mode and the free space."
+        ) from None
+
+
+def copy_to(folder: Path, pieces: Pieces, sha256: str, progress: Progress) -> None:
+    """Writes a checkpoint into an empty folder. Of several state folders, each goes under its own path."""
+    path = os.path.realpath(folder)
+    if folder.exists() and (not folder.is_dir() or set(os.listdir(folder)) - {"lost+found"}):
+        raise UsageError(f"{folder} is not an empty folder. Give --to a new one, or restore in place with --state.")
+    reader, volume = BlobReader(pieces), Volume(path, path)
+    target = _under(path, read_tree(reader, sha256, (path,)))
+    nothing = Capture("", Tree(target.scope, {}), "instant", 0, 0, {volume: Look()}, {})
+    wanted = {key: entry for key, entry in target.entries.items() if OWN_FOLDER not in key[len(path) :].split("/")}
+    plan = plan_restore(volume, nothing, target, wanted, os.geteuid())
+    del plan.folders[path]
+    try:
+        carry_out([plan], nothing, pieces, reader, progress, durable=False)
+        volume.unmark()
+    finally:
+        if not volume.half_restored:
+            volume.remove_own_folder()
+
+
+def _under(path: str, tree: Tree) -> Tree:
+    if tree.scope.paths == (path,):
+        return tree
+    entries = {path + key: entry for key, entry in tree.entries.items()}
+    for root in tree.scope.paths:
+        for parent in Path(root).parents:
+            entries.setdefault(f"{path}{parent}".rstrip("/"), tree.entries[root]._replace(mode=0o755))
+    return Tree(replace(tree.scope, paths=tuple(path + root for root in tree.scope.paths)), entries)

@@ -1,0 +1,74 @@
+"""Which paths a checkpoint holds, and what a restore may do to each."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Literal
+
+from pathspec import GitIgnoreSpec
+
+Role = Literal["stored", "preserved", "transient", "excluded"]
+
+OWN_FOLDER = ".rollbackd"
+COMPANIONS = ("-wal", "-journal", "-shm")
+
+
+def parent_of(path: str) -> str:
+    return path[: path.rindex("/")]
+
+
+def name_of(path: str) -> str:
+    return path[path.rindex("/") + 1 :]
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder + "/")
+
+
+def database_of(path: str) -> str | None:
+    """The database that this file belongs to, if a file of that name turns out to be one."""
+    return path.rpartition("-")[0] if path.endswith(COMPANIONS) else None
+
+
+@dataclass(frozen=True)
+class Scope:
+    paths: tuple[str, ...]
+    """Absolute, and none inside another."""
+    exclude: tuple[str, ...] = ()
+    transient: tuple[str, ...] = ()
+    preserve: tuple[str, ...] = ()
+
+    def role(self, path: str, is_folder: bool, database: str | None = None) -> Role:
+        """A SQLite database and its companions share one fate, whatever the patterns say of the companions."""
+        if database is None:
+            return self._roles.of(path, is_folder)
+        role = self._roles.of(database, False)
+        return "transient" if path.endswith("-shm") and role != "excluded" else role
+
+    def root_of(self, path: str) -> str:
+        return next(root for root in self.paths if is_within(path, root))
+
+    @cached_property
+    def _roles(self) -> "_Roles":
+        return _Roles(self)
+
+
+class _Roles:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._exclude, self._transient, self._preserve = (
+            GitIgnoreSpec.from_lines(patterns, backend="simple").match_file if patterns else lambda _: False
+            for patterns in (scope.exclude, scope.transient, scope.preserve)
+        )
+        # Matching costs more than the stat beside it, and every capture asks about the same paths.
+        self.of = lru_cache(maxsize=1 << 18)(self._of)
+
+    def _of(self, path: str, is_folder: bool) -> Role:
+        if path in self._scope.paths:
+            return "stored"
+        inherited = self.of(parent_of(path), True)
+        relative = path[len(self._scope.root_of(path)) + 1 :] + ("/" if is_folder else "")
+        if inherited == "excluded" or name_of(path) == OWN_FOLDER or self._exclude(relative):
+            return "excluded"
+        if inherited == "stored" and self._preserve(relative):
+            return "preserved"
+        return "transient" if self._transient(relative) else inherited

@@ -1,0 +1,43 @@
+"""Knows a SQLite database by its header, and copies a live one in one transaction."""
+
+import os
+import sqlite3
+import time
+from contextlib import closing
+from pathlib import Path
+
+from rollbackd.checkpoint.volume import READ_FLAGS, opened
+
+HEADER = b"SQLite format 3\0"
+LOCK_TIMEOUT = 2.0
+COPY_TIMEOUT = 120.0
+
+
+def has_header(file: int) -> bool:
+    return os.pread(file, len(HEADER), 0) == HEADER
+
+
+def is_database(folder: int, name: str) -> bool:
+    try:
+        with opened(name, READ_FLAGS, folder) as file:
+            return has_header(file)
+    except OSError:
+        return False
+
+
+def copy_database(source: str, copy: Path) -> None:
+    """Raises sqlite3.Error. Closing any descriptor of `source` meanwhile would drop our lock on it."""
+    deadline = time.monotonic() + COPY_TIMEOUT
+
+    def check_deadline(status: int, remaining: int, total: int) -> None:
+        if time.monotonic() > deadline:
+            raise sqlite3.OperationalError(f"copying took over {COPY_TIMEOUT:.0f}s")
+
+    # Read-only, so that closing it never checkpoints the agent's WAL.
+    uri = f"{Path(source).as_uri()}?mode=ro"
+    with closing(sqlite3.connect(uri, LOCK_TIMEOUT, uri=True)) as live, closing(sqlite3.connect(copy)) as target:
+        # backup() alone ignores the timeout, and starts again after each write. In a transaction it does neither.
+        live.execute("BEGIN")
+        live.execute("PRAGMA schema_version")
+        target.execute("PRAGMA synchronous = OFF")
+        live.backup(target, pages=4096, progress=check_deadline)

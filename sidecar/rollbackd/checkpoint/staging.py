@@ -1,0 +1,89 @@
+"""The first half of a restore: every byte is fetched, verified and set aside, and no file changes."""
+
+import hashlib
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache
+
+from rollbackd.checkpoint.blobs import HASH_SIZE, BlobReader, cut
+from rollbackd.checkpoint.capture import Files
+from rollbackd.checkpoint.errors import Damaged, StateError
+from rollbackd.checkpoint.pieces import Pieces
+from rollbackd.checkpoint.plan import Plan
+from rollbackd.checkpoint.threads import Meter, Progress
+from rollbackd.checkpoint.tree import Entry
+from rollbackd.checkpoint.volume import opened
+
+WRITE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A file in the staging folder that holds a file's new pieces at their offsets."""
+
+    name: str
+    entry: Entry
+    pieces: dict[int, bytes]
+    """Their hashes, by index."""
+
+    @property
+    def size(self) -> int:
+        return sum(map(self.entry.blob.length_of, self.pieces))
+
+
+def choose_pieces(plan: Plan, current: Files, reader: BlobReader) -> dict[str, Staged]:
+    entries = plan.write | plan.patch
+    leaves = reader.leaves(entry.blob for entry in entries.values())
+    staged = {}
+    for number, (path, entry) in enumerate(entries.items()):
+        there = cut(current[path][1].leaves, HASH_SIZE) if path in plan.patch else []
+        # Beyond what is there, zeros are left as a hole.
+        pieces = {
+            index: digest
+            for index, digest in enumerate(leaves[entry.blob])
+            if digest != (there[index] if index < len(there) else _zeros(entry.blob.piece))
+        }
+        staged[path] = Staged(str(number), entry, pieces)
+    return staged
+
+
+def check_space(plan: Plan, staged: dict[str, Staged], current: Files, staging: int) -> None:
+    disk = os.fstatvfs(staging)
+    blocks = sum(-(-file.size // disk.f_frsize) for file in staged.values()) + len(plan.folders)
+    growth = sum(min(staged[p].size, max(0, e.blob.size - current[p][1].blob.size)) for p, e in plan.patch.items())
+    needed, free = blocks * disk.f_frsize + growth, disk.f_bavail * disk.f_frsize
+    if disk.f_blocks and needed > free:
+        raise StateError(
+            f"the restore needs {needed:,} bytes on {plan.volume.path!r}, which has {free:,} free. "
+            "No file was changed. Free some space, or make the volume larger."
+        )
+
+
+def fetch_pieces(pieces: Pieces, staged: dict[str, Staged], staging: int, progress: Progress) -> None:
+    uses: dict[bytes, list[tuple[Staged, int]]] = defaultdict(list)
+    for file in staged.values():
+        for index, digest in file.pieces.items():
+            uses[digest].append((file, index))
+    meter = Meter(progress, "Fetching", sum(file.size for file in staged.values()))
+
+    def deliver(digest: bytes, piece: bytes) -> None:
+        for file, index in uses[digest]:
+            if len(piece) != file.entry.blob.length_of(index):
+                raise Damaged("a piece has the wrong length")
+            with opened(file.name, WRITE_FLAGS, staging) as descriptor:
+                write_all(descriptor, piece, index * file.entry.blob.piece)
+        meter.advance(len(piece) * len(uses[digest]))
+
+    pieces.fetch(uses, deliver)
+
+
+def write_all(file: int, data: bytes, offset: int) -> None:
+    while data:
+        written = os.pwrite(file, data, offset)
+        data, offset = data[written:], offset + written
+
+
+@cache
+def _zeros(length: int) -> bytes:
+    return hashlib.sha256(bytes(length)).digest()

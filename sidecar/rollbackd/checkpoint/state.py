@@ -1,0 +1,49 @@
+"""The policy's state folders, as volumes that this process can reach."""
+
+import os
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rollbackd.checkpoint.scope import Scope, is_within
+from rollbackd.checkpoint.volume import Volume
+from rollbackd.errors import UsageError
+from rollbackd.policy.model import StatePolicy
+from rollbackd.protocol.pod import Mount
+
+
+@dataclass(frozen=True)
+class State:
+    scope: Scope
+    volumes: tuple[Volume, ...]
+
+
+def local_state(policy: StatePolicy) -> State:
+    """For real, absolute paths on this machine. One that is named inside another counts as a volume of its own."""
+    return mounted_state(policy, [Mount(path=path, source=path) for path in policy.paths])
+
+
+def mounted_state(policy: StatePolicy, mounts: Sequence[Mount]) -> State:
+    paths = sorted({_normal(path) for path in policy.paths})
+    if "/" in paths:
+        raise UsageError("the state cannot be the root folder. Name the folders that the agent writes to.")
+    roots = tuple(path for path in paths if not any(is_within(path, other) for other in paths if other != path))
+    by_path = {_normal(mount.path): mount for mount in mounts}
+    inner = {path for path in by_path if path not in roots and any(is_within(path, root) for root in roots)}
+    scope, volumes = Scope(roots, policy.exclude, policy.transient, policy.preserve), []
+    for path in sorted({*roots, *inner}):
+        mounted_at = max((other for other in by_path if is_within(path, other)), key=len)
+        mount = by_path[mounted_at]
+        if mount.source is not None and scope.role(path, is_folder=True) != "excluded":
+            below = tuple(
+                name for name in f"{mount.sub_path}/{path[len(mounted_at) :]}".split("/") if name not in ("", ".")
+            )
+            inside = frozenset(other for other in inner if other != path and is_within(other, path))
+            volume = Volume(path, mount.source, below, inside)
+            if path in roots or not os.path.isfile(volume.local(path)):  # a subPath may be a single file
+                volumes.append(volume)
+    return State(scope, tuple(volumes))
+
+
+def _normal(path: str) -> str:
+    return posixpath.normpath("/" + path.lstrip("/"))

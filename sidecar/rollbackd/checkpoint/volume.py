@@ -1,0 +1,144 @@
+"""The part of a state folder that lies on one volume, and our own files on it.
+
+Everything is reached from an open folder, one name at a time, so that no symlink can lead outside.
+"""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from rollbackd.checkpoint.errors import StateError
+from rollbackd.checkpoint.scope import OWN_FOLDER, is_within
+
+FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+READ_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # the agent may swap a file for a FIFO
+_MARK = "restoring"
+
+
+@contextmanager
+def opened(name: str, flags: int, folder: int | None, mode: int = 0o600) -> Iterator[int]:
+    descriptor = os.open(name, flags, mode, dir_fd=folder)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@dataclass(frozen=True)
+class Volume:
+    path: str
+    """Where the agent sees it."""
+    anchor: str
+    """A local folder that the agent cannot replace."""
+    below: tuple[str, ...] = ()
+    """The names that lead from the anchor to `path`."""
+    mounts: frozenset[str] = frozenset()
+    """The paths inside it where something else is mounted."""
+
+    def holds(self, path: str) -> bool:
+        foreign = (*self.mounts, f"{self.path}/lost+found")
+        return is_within(path, self.path) and not any(is_within(path, other) for other in foreign)
+
+    def local(self, path: str) -> str:
+        return os.path.join(self.anchor, *self._names(path))
+
+    @contextmanager
+    def folder(self, path: str, create: bool = False) -> Iterator[int]:
+        if create:
+            os.makedirs(self.anchor, exist_ok=True)
+        descriptor = os.open(self.anchor, FOLDER_FLAGS)
+        try:
+            for name in self._names(path):
+                if create:
+                    with suppress(FileExistsError):
+                        os.mkdir(name, dir_fd=descriptor)
+                parent, descriptor = descriptor, os.open(name, FOLDER_FLAGS, dir_fd=descriptor)
+                os.close(parent)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def read_id(self) -> str | None:
+        return self._read("volume")
+
+    def ensure_id(self) -> str:
+        if not (volume_id := self.read_id()):
+            self._write("volume", volume_id := secrets.token_hex(16))
+        return volume_id
+
+    @property
+    def half_restored(self) -> bool:
+        return self._read(_MARK) is not None
+
+    @property
+    def was_empty(self) -> bool:
+        """Whether the unfinished restore found no files here."""
+        return self._read(_MARK) == "empty"
+
+    def mark(self, empty: bool) -> None:
+        self._write(_MARK, "empty" if empty else "files")
+
+    def unmark(self) -> None:
+        with suppress(FileNotFoundError), self.folder(self._own) as own:
+            os.unlink(_MARK, dir_fd=own)
+            os.fsync(own)
+
+    def remove_own_folder(self) -> None:
+        with suppress(FileNotFoundError), self.folder(self.path) as root:
+            shutil.rmtree(OWN_FOLDER, dir_fd=root)
+
+    @contextmanager
+    def staging(self) -> Iterator[int]:
+        with self._own_folder() as own:
+            shutil.rmtree("staging", ignore_errors=True, dir_fd=own)
+            os.mkdir("staging", 0o700, dir_fd=own)
+            try:
+                with opened("staging", FOLDER_FLAGS, own) as staging:
+                    yield staging
+            finally:
+                shutil.rmtree("staging", ignore_errors=True, dir_fd=own)
+
+    @property
+    def _own(self) -> str:
+        return f"{self.path}/{OWN_FOLDER}"
+
+    def _names(self, path: str) -> list[str]:
+        return [*self.below, *path[len(self.path) :].split("/")[1:]]
+
+    @contextmanager
+    def _own_folder(self) -> Iterator[int]:
+        with self.folder(self._own, create=True) as own, opened("..", FOLDER_FLAGS, own) as root:
+            if self._read(".gitignore") is None:
+                _replace(own, ".gitignore", "*\n")
+                os.fsync(root)
+            if os.geteuid() == 0:
+                # The agent may clear out its own folder, ours included.
+                with suppress(PermissionError):
+                    os.fchown(own, os.fstat(root).st_uid, os.fstat(root).st_gid)
+            yield own
+
+    def _read(self, name: str) -> str | None:
+        try:
+            with self.folder(self._own) as own, opened(name, READ_FLAGS, own) as file:
+                return os.read(file, 64).decode(errors="replace")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise StateError.at("read", f"{self._own}/{name}", error) from None
+
+    def _write(self, name: str, text: str) -> None:
+        with self._own_folder() as own:
+            _replace(own, name, text)
+
+
+def _replace(folder: int, name: str, text: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink("new", dir_fd=folder)
+    with opened("new", os.O_WRONLY | os.O_CREAT | os.O_EXCL, folder, 0o644) as file:
+        os.write(file, text.encode())
+        os.fsync(file)
+    os.rename("new", name, src_dir_fd=folder, dst_dir_fd=folder)
+    os.fsync(folder)

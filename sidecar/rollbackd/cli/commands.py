@@ -1,0 +1,199 @@
+"""The commands. The servers are imported only by those that run them, so that the others start quickly."""
+
+import asyncio
+import json
+import os
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from rollbackd.cli import output
+from rollbackd.cli.admin import ask_sidecar
+from rollbackd.cli.offline import checked_state, owning
+from rollbackd.cli.options import Config, Json, Name, State, Store, parse_address
+from rollbackd.cli.stored import copy_checkpoint, verify
+from rollbackd.cli.target import Target
+from rollbackd.errors import UsageError
+from rollbackd.journal.lookup import find_checkpoint
+from rollbackd.protocol.calls import CheckpointCall, Message, RestoreAnswer, RestoreCall, ResumeAnswer, ResumeCall
+from rollbackd.protocol.pod import POD_UID_VARIABLE
+from rollbackd.protocol.status import CheckpointInfo, Status
+from rollbackd.recovery import manual
+from rollbackd.views.status import checkpoint_info, distant_status
+
+app = Typer(
+    help="Restarts a failed agent on the last state known to work.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_WHICH = "A number, a hash prefix, a label, head or good."
+
+
+@app.callback(invoke_without_command=True)
+def _main(version: Annotated[bool, Option("--version", help="Print the version.")] = False) -> None:
+    if version:
+        from importlib import metadata
+
+        print(f"rollbackd {metadata.version('rollbackd')}")
+        raise Exit
+
+
+@app.command("demo")
+def _demo() -> None:
+    """Watch an agent poison itself and be rolled back."""
+    from rollbackd.demo import run_demo
+
+    run_demo()
+
+
+@app.command("run", context_settings={"allow_interspersed_args": False})
+def _run(
+    command: Annotated[list[str], Argument(metavar="-- CMD...", help="The agent's command.")],
+    state: State = None,
+    config: Config = None,
+    store: Store = None,
+    name: Name = None,
+    listen: Annotated[str | None, Option(metavar="HOST:PORT", help="Serve the probes and /metrics here.")] = None,
+) -> None:
+    """Run an agent, checkpoint its state, and roll it back when it fails."""
+    from rollbackd.supervisor.run import run_agent
+
+    target = Target.of(state, config, store, name)
+    address = parse_address(listen) if listen else None
+    folders = checked_state(target.policy.state, target.url)
+    asyncio.run(run_agent(command, target.name, target.policy, folders, target.store, target.folder, address))
+
+
+@app.command("checkpoint")
+def _checkpoint(
+    state: State = None,
+    label: Annotated[str | None, Option(metavar="TEXT", help="A name to restore it by.")] = None,
+    config: Config = None,
+    store: Store = None,
+    name: Name = None,
+    as_json: Json = False,
+) -> None:
+    """Take a checkpoint now."""
+    target, call = Target.of(state, config, store, name), CheckpointCall(label=label)
+    for path in () if target.pod else target.policy.state.paths:
+        if not os.path.exists(path):
+            raise UsageError(f"the state folder {path} does not exist. Check --state.")
+    with output.progress_bar() as progress:
+        if not (saved := ask_sidecar(target.folder, "/v1/checkpoints", call, CheckpointInfo)):
+            with owning(target, progress, new_agent=True) as recovery:
+                saved = checkpoint_info(recovery.journal.history, manual.checkpoint(recovery, label))
+    print(saved.model_dump_json() if as_json else f"Saved checkpoint {output.describe(saved)}.")
+
+
+@app.command("restore")
+def _restore(
+    checkpoint: Annotated[str, Argument(metavar="[CHECKPOINT]", help=_WHICH)] = "head",
+    state: State = None,
+    to: Annotated[Path | None, Option(metavar="DIR", help="Write a copy into this empty folder instead.")] = None,
+    config: Config = None,
+    store: Store = None,
+    name: Name = None,
+    as_json: Json = False,
+) -> None:
+    """Put a checkpoint back. The state as it is now is saved first."""
+    target = Target.of(state, config, store, name)
+    if not (to or target.policy.state.paths):
+        raise UsageError("say where to restore: --state DIR for the agent's own folder, or --to DIR for a copy.")
+    with output.progress_bar() as progress:
+        if to:
+            number = copy_checkpoint(target.read_journal(), checkpoint, to, progress)
+            answer: RestoreAnswer | None = RestoreAnswer(checkpoint=number, undo=None, done=True)
+        else:
+            answer = ask_sidecar(target.folder, "/v1/restore", RestoreCall(checkpoint=checkpoint), RestoreAnswer)
+        if not answer:
+            with owning(target, progress) as recovery:
+                answer = manual.restore(recovery, find_checkpoint(recovery.journal.history, checkpoint).number, None)
+    print(answer.model_dump_json() if as_json else output.describe_restore(answer, to))
+
+
+@app.command("resume")
+def _resume(
+    keep_disk: Annotated[bool, Option("--keep-disk", help="Choose the files on disk over the store's.")] = False,
+    state: State = None,
+    config: Config = None,
+    store: Store = None,
+    name: Name = None,
+    as_json: Json = False,
+) -> None:
+    """End a hold."""
+    target = Target.of(state, config, store, name)
+    with output.progress_bar() as progress:
+        if not (answer := ask_sidecar(target.folder, "/v1/resume", ResumeCall(keep_disk=keep_disk), ResumeAnswer)):
+            with owning(target, progress) as recovery:
+                answer = manual.resume(recovery, keep_disk)
+    print(answer.model_dump_json() if as_json else answer.message)
+
+
+@app.command("status")
+def _status(
+    state: State = None, config: Config = None, store: Store = None, name: Name = None, as_json: Json = False
+) -> None:
+    """Show what the agent is doing, and what has happened to it."""
+    target = Target.of(state, config, store, name)
+    if not (status := ask_sidecar(target.folder, "/v1/status", Message(), Status)):
+        journal = target.read_journal()
+        journal.require_whole()
+        status = distant_status(target.name, journal, time.time())
+    if as_json:
+        print(status.model_dump_json())
+    else:
+        output.print_status(status)
+
+
+@app.command("history")
+def _history(
+    state: State = None, config: Config = None, store: Store = None, name: Name = None, as_json: Json = False
+) -> None:
+    """List the checkpoints, oldest first."""
+    journal = Target.of(state, config, store, name).read_journal()
+    checkpoints = [checkpoint_info(journal.history, c) for c in journal.history.checkpoints.values()]
+    if as_json:
+        print(json.dumps([checkpoint.model_dump(mode="json") for checkpoint in checkpoints]))
+    else:
+        output.print_history(checkpoints)
+    journal.require_whole()
+
+
+@app.command("verify")
+def _verify(
+    checkpoint: Annotated[str | None, Argument(metavar="[CHECKPOINT]", help=f"{_WHICH} The default is all.")] = None,
+    state: State = None,
+    config: Config = None,
+    store: Store = None,
+    name: Name = None,
+    as_json: Json = False,
+) -> None:
+    """Read checkpoints back, and check every byte against its SHA-256."""
+    with output.progress_bar() as progress:
+        result = verify(Target.of(state, config, store, name).read_journal(), checkpoint, progress)
+    print(result.model_dump_json() if as_json else output.describe_verification(result))
+    raise Exit(0 if result.intact else 1)
+
+
+@app.command("sidecar")
+def _sidecar() -> None:
+    """Run as the sidecar that the operator injects."""
+    from rollbackd.supervisor.pod import run_sidecar
+
+    target, pod_uid = Target.of(None, None, None, None), os.environ.get(POD_UID_VARIABLE)
+    if not (target.pod and pod_uid):
+        raise UsageError("this runs only in a pod that the operator has injected. Elsewhere, use 'rollbackd run'.")
+    asyncio.run(run_sidecar(target.pod, pod_uid, target.store))
+
+
+@app.command("operator")
+def _operator() -> None:
+    """Run as the operator that the chart installs."""
+    from rollbackd_operator.main import main
+
+    main()

@@ -1,0 +1,67 @@
+"""Commands that read checkpoints from the store, and change nothing in it."""
+
+from pathlib import Path
+
+from rollbackd.checkpoint.errors import CheckpointDamaged, Damaged
+from rollbackd.checkpoint.pieces import Pieces
+from rollbackd.checkpoint.restore import copy_to
+from rollbackd.checkpoint.threads import Progress
+from rollbackd.checkpoint.verify import Verifier
+from rollbackd.errors import RollbackdError
+from rollbackd.journal.lookup import find_checkpoint
+from rollbackd.journal.reader import JournalReader
+from rollbackd.journal.records import Checkpoint
+from rollbackd.journal.slots import slot_key
+from rollbackd.protocol.calls import Message
+
+
+class Verified(Message):
+    number: int
+    sha256: str
+    damage: str | None
+
+
+class Verification(Message):
+    intact: bool
+    checkpoints: list[Verified]
+    faults: list[str]
+    """Damaged objects, whether a checkpoint needs them or not."""
+
+
+def copy_checkpoint(journal: JournalReader, text: str, folder: Path, progress: Progress) -> int:
+    checkpoint = _find(journal, text)
+    pieces = Pieces(journal.store)
+    pieces.learn(journal.history)
+    try:
+        copy_to(folder, pieces, checkpoint.sha256, progress)
+    except Damaged as damage:
+        raise CheckpointDamaged(checkpoint.number, damage) from None
+    return checkpoint.number
+
+
+def verify(journal: JournalReader, text: str | None, progress: Progress) -> Verification:
+    checkpoints = [_find(journal, text)] if text else list(journal.history.checkpoints.values())
+    pieces = Pieces(journal.store)
+    pieces.learn(journal.history)
+    verifier, results = Verifier(pieces), []
+    for done, checkpoint in enumerate(checkpoints):
+        progress("Verifying", done, len(checkpoints))
+        try:
+            verifier.check(checkpoint.sha256)
+            results.append(Verified(number=checkpoint.number, sha256=checkpoint.sha256, damage=None))
+        except Damaged as damage:
+            results.append(Verified(number=checkpoint.number, sha256=checkpoint.sha256, damage=str(damage)))
+    faults = [f"{slot_key(sequence)} {fault}" for sequence, fault in journal.faults.items()]
+    intact = (bool(text) or not faults) and not any(result.damage for result in results)
+    faults += [f"packs/{name} {fault}" for name, fault in sorted(pieces.damaged.items())]
+    return Verification(intact=intact, checkpoints=results, faults=faults)
+
+
+def _find(journal: JournalReader, text: str) -> Checkpoint:
+    """Past a damaged record only a checkpoint's number is sure to mean what it did."""
+    if not (text.isdecimal() and len(text) < 20 and int(text) in journal.history.checkpoints):
+        try:
+            journal.require_whole()
+        except RollbackdError as error:
+            raise RollbackdError(f"cannot find checkpoint {text}: {error}") from None
+    return find_checkpoint(journal.history, text)

@@ -1,0 +1,94 @@
+"""Which agent a command is about, from its flags, the policy, or the pod that it runs in."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from rollbackd.errors import RollbackdError, UsageError
+from rollbackd.journal.reader import JournalReader
+from rollbackd.policy.load import load_policy
+from rollbackd.policy.model import Policy
+from rollbackd.policy.names import check_name, name_for
+from rollbackd.protocol.pod import CONFIG_VARIABLE, PodConfig
+from rollbackd.store.agents import AgentStore, agent_names, open_store, store_url
+from rollbackd.store.interface import Store
+from rollbackd.supervisor.place import local_folder
+
+
+def pod_config() -> PodConfig | None:
+    if not (text := os.environ.get(CONFIG_VARIABLE)):
+        return None
+    try:
+        return PodConfig.model_validate_json(text)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        raise UsageError(
+            f"${CONFIG_VARIABLE} is not what this version expects ({field}: {first['msg']}). "
+            "Use the same image for the sidecar as for the operator."
+        ) from None
+
+
+@dataclass
+class Target:
+    policy: Policy
+    url: str
+    given_name: str | None
+    pod: PodConfig | None = None
+
+    @classmethod
+    def of(cls, state: list[Path] | None, config: Path | None, store: str | None, name: str | None) -> "Target":
+        if "" in (store, name):
+            raise UsageError("--store and --name cannot be empty. Give a value, or leave the flag out.")
+        if pod := pod_config():
+            url = store_url(store or pod.policy.store.url)
+            is_own = name in (None, pod.name) and url == store_url(pod.policy.store.url)
+            return cls(pod.policy, url, name or pod.name, pod if is_own else None)
+        policy = load_policy(config)
+        paths = tuple(os.path.realpath(os.path.expanduser(path)) for path in state or policy.state.paths)
+        policy = policy.model_copy(update={"state": policy.state.model_copy(update={"paths": paths})})
+        return cls(policy, store_url(store or policy.store.url), name or (name_for(min(paths)) if paths else None))
+
+    @cached_property
+    def name(self) -> str:
+        if self.given_name:
+            return check_name(self.given_name)
+        names = agent_names(self._whole_store)
+        if not names:
+            raise RollbackdError(f"the store {self.url} holds no agent. Check --store, or begin with 'rollbackd run'.")
+        if len(names) > 1:
+            raise UsageError(f"the store {self.url} holds {_listed(names)}. Choose one with --name or --state.")
+        return names[0]
+
+    @cached_property
+    def store(self) -> Store:
+        return AgentStore(self._whole_store, self.name, self.policy.store.assume_single_writer)
+
+    @cached_property
+    def folder(self) -> Path:
+        """Where this agent's sidecar is to be found, if it runs on this machine."""
+        return Path(self.pod.private_folder) if self.pod else local_folder(self.url, self.name)
+
+    def read_journal(self) -> JournalReader:
+        """Raises if the agent has no history, which more often means a wrong flag than a new agent."""
+        journal = JournalReader(self.store)
+        journal.catch_up()
+        if not journal.sequence and not journal.faults:
+            raise self.no_history()
+        return journal
+
+    def no_history(self) -> RollbackdError:
+        others = [name for name in agent_names(self._whole_store) if name != self.name]
+        advice = f"It holds {_listed(others)}: choose with --name." if others else "Check --store and --state."
+        return RollbackdError(f"the store {self.url} has no history for {self.name}. {advice}")
+
+    @cached_property
+    def _whole_store(self) -> Store:
+        return open_store(self.url)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

@@ -1,0 +1,1 @@
+"""Signals in, failures out. No I/O."""

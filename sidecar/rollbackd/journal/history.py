@@ -1,0 +1,173 @@
+"""What the journal's records add up to. No I/O."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from rollbackd.journal.records import (
+    Armed,
+    Checkpoint,
+    Claim,
+    Closed,
+    Damage,
+    Decision,
+    Failure,
+    Good,
+    Pack,
+    Record,
+    Restart,
+    Restore,
+    Unchanged,
+)
+from rollbackd.protocol.calls import Verdict
+
+RECENT = 20
+
+
+@dataclass
+class Incident:
+    """The recoveries since a first failure, none of them confirmed yet."""
+
+    first: Failure
+    failed_state: int | None = None
+    """The first failed state that could be saved."""
+    failures: deque[Failure] = field(default_factory=lambda: deque(maxlen=RECENT))
+    resumed: bool = False
+    tries: list[Decision] = field(default_factory=list)
+    marked: set[int] = field(default_factory=set)
+    worked: int | None = None
+    """The state that was working when the failed one was tried again."""
+
+
+@dataclass
+class History:
+    owner: str | None = None
+    checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
+    newest: int = 0
+    head: int | None = None
+    good: set[int] = field(default_factory=set)
+    bad: set[int] = field(default_factory=set)
+    damaged: set[int] = field(default_factory=set)
+    packs: dict[str, Pack] = field(default_factory=dict)
+    damaged_packs: set[str] = field(default_factory=set)
+    volumes: dict[str, str] = field(default_factory=dict)
+    """The ids of the volumes that head was last captured from or restored to, by path."""
+    armed_revision: str | None = None
+    incident: Incident | None = None
+    decision: Decision | None = None
+    """The latest decision, until its incident closes."""
+    pending: Decision | None = None
+    """That decision, until it has been carried out."""
+    failure_key: str | None = None
+    restored_keys: deque[str] = field(default_factory=lambda: deque(maxlen=RECENT))
+    recoveries: Counter[tuple[str, str]] = field(default_factory=Counter)
+    unsaved_failures: int = 0
+    last_rollback: float | None = None
+    events: deque[tuple[int, Record]] = field(default_factory=lambda: deque(maxlen=RECENT))
+
+    @property
+    def held(self) -> bool:
+        return self.decision is not None and self.decision.action == "hold"
+
+    def verdict(self, number: int) -> Verdict:
+        return "bad" if number in self.bad else "good" if number in self.good else "candidate"
+
+    def lineage(self, number: int | None) -> Iterator[Checkpoint]:
+        """That checkpoint, then its ancestors."""
+        while number is not None and number in self.checkpoints:
+            yield self.checkpoints[number]
+            number = self.checkpoints[number].parent
+
+    def last_good(self) -> Checkpoint | None:
+        lineage = self.lineage(self.head)
+        return next((c for c in lineage if self.verdict(c.number) == "good" and c.number not in self.damaged), None)
+
+    def apply(self, sequence: int, owner: str, record: Record) -> None:
+        match record:
+            case Claim():
+                self.owner = owner
+            case Checkpoint() | Unchanged():
+                self._captured(record)
+            case Good():
+                self.good.update(record.checkpoints)
+                self.bad.difference_update(record.checkpoints)
+            case Armed():
+                self.armed_revision = record.revision
+            case Failure():
+                self._failed(record)
+            case Decision():
+                self._decided(record)
+            case Restore():
+                self._restored(record)
+            case Restart():
+                self.recoveries[record.cause, record.action] += 1
+                self._drop_pending()
+            case Closed():
+                self._closed(record)
+            case Damage():
+                self._found_damage(record)
+        if isinstance(record, Failure | Decision | Restore | Closed | Damage):
+            self.events.append((sequence, record))
+
+    def _captured(self, record: Checkpoint | Unchanged) -> None:
+        self.packs.update((pack.name, pack) for pack in record.packs)
+        self.volumes = record.volumes or self.volumes
+        if isinstance(record, Checkpoint):
+            self.checkpoints[record.number] = record
+            self.newest = record.number
+            if not record.aside:
+                self.head = record.number
+
+    def _failed(self, failure: Failure) -> None:
+        self.incident = incident = self.incident or Incident(failure)
+        incident.failures.append(failure)
+        incident.failed_state = incident.failed_state or failure.checkpoint
+        self.failure_key = failure.key or self.failure_key
+        self.unsaved_failures += failure.checkpoint is None
+
+    def _decided(self, decision: Decision) -> None:
+        self._drop_pending()
+        self.decision = self.pending = decision
+        if decision.cause == "manual":
+            self.incident = None
+        if not (incident := self.incident):
+            return
+        if decision.bad is not None:
+            self.bad.add(decision.bad)
+            incident.marked.add(decision.bad)
+        incident.resumed |= decision.action == "resume"
+        if decision.rung in (1, 2):
+            incident.tries.append(decision)
+        if decision.rung == 4:
+            self.bad -= incident.marked
+
+    def _restored(self, restore: Restore) -> None:
+        if decision := self.pending:
+            self.recoveries[decision.cause, decision.action] += 1
+            if decision.action in ("rollback", "return"):
+                self.last_rollback = restore.time
+            if self.incident:
+                self.incident.worked = self.head if decision.action == "retest" else None
+            if decision.key:
+                self.restored_keys.append(decision.key)
+        self.head, self.pending = restore.checkpoint, None
+        self.volumes = restore.volumes
+        self.damaged.discard(restore.checkpoint)
+
+    def _drop_pending(self) -> None:
+        """A restore that was never carried out is no try, so its checkpoint is not blamed for what follows."""
+        if self.pending and self.pending.checkpoint and not self.held:
+            self.decision = None
+            if self.incident and self.incident.tries[-1:] == [self.pending]:
+                self.incident.tries.pop()
+        self.pending = None
+
+    def _found_damage(self, damage: Damage) -> None:
+        self.damaged_packs.update(damage.packs)
+        if damage.checkpoint is not None:
+            self.damaged.add(damage.checkpoint)
+
+    def _closed(self, closed: Closed) -> None:
+        if closed.confirmed and self.incident and self.decision and self.decision.action == "retest":
+            self.bad -= self.incident.marked
+        self.incident = self.decision = self.pending = None

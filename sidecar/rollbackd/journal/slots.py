@@ -1,0 +1,60 @@
+"""A record as the bytes of a numbered, hash-chained journal object."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import get_args
+
+from rollbackd.errors import RollbackdError
+from rollbackd.journal.records import Record
+
+FORMAT = 1
+_TYPES = {model.model_fields["type"].default: model for model in get_args(Record)}
+
+
+class NewerFormat(RollbackdError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"the store holds {what}, which this rollbackd cannot read. Upgrade rollbackd.")
+
+
+@dataclass(frozen=True)
+class Slot:
+    sequence: int
+    previous: str
+    owner: str
+    record: Record
+    sha256: str
+
+
+def slot_name(sequence: int) -> str:
+    return f"{sequence:012}"
+
+
+def slot_key(sequence: int) -> str:
+    return f"journal/{slot_name(sequence)}"
+
+
+def encode(sequence: int, previous: str, owner: str, record: Record) -> bytes:
+    fields = {"format": FORMAT, "sequence": sequence, "previous": previous, "owner": owner}
+    line = json.dumps(fields | {"record": record.model_dump()}, separators=(",", ":")).encode()
+    return hashlib.sha256(line).hexdigest().encode() + b"\n" + line
+
+
+def decode(sequence: int, data: bytes) -> Slot:
+    """Raises ValueError, saying how, if these are not the bytes that were written to that slot."""
+    stated, _, line = data.partition(b"\n")
+    if stated != hashlib.sha256(line).hexdigest().encode():
+        raise ValueError("does not match its SHA-256")
+    try:
+        fields = json.loads(line)
+        if fields["format"] != FORMAT:
+            raise NewerFormat(f"a journal in format {fields['format']!r}")
+        if fields["record"]["type"] not in _TYPES:
+            raise NewerFormat(f"a journal record of type {fields['record']['type']!r}")
+        record = _TYPES[fields["record"]["type"]].model_validate(fields["record"])
+        slot = Slot(fields["sequence"], fields["previous"], fields["owner"], record, stated.decode())
+    except (ValueError, LookupError, TypeError):
+        raise ValueError("is malformed") from None
+    if slot.sequence != sequence:
+        raise ValueError(f"holds record {slot.sequence}")
+    return slot

@@ -1,0 +1,89 @@
+"""The ladder: a history and a time in, a decision out. No I/O."""
+
+from functools import partial
+
+from rollbackd.journal.history import History, Incident
+from rollbackd.journal.records import Decision
+from rollbackd.policy.model import RecoverPolicy
+from rollbackd.recovery.reach import in_reach, next_to_try
+
+JITTER = 0.1
+
+
+def delay(policy: RecoverPolicy, earlier: int, jitter: float = 0) -> float:
+    """The wait before a start that follows `earlier` others. `jitter` is between -1 and 1."""
+    if earlier == 0:
+        return 0
+    return min(policy.delay * policy.backoff ** min(earlier - 1, 100) * (1 + JITTER * jitter), policy.max_delay)
+
+
+def decide(history: History, policy: RecoverPolicy, now: float, jitter: float = 0) -> Decision:
+    """What to do about the open incident's latest failure, whose state has been saved."""
+    incident = history.incident
+    assert incident
+    cause = incident.failures[-1].cause
+    action = getattr(policy.actions, cause)
+    decision = partial(Decision, time=now, cause=cause)
+    retry_at = now + policy.hold_retry
+
+    if history.held:
+        return decision(action="hold", start_at=retry_at, reason="a plain start failed again")
+    if incident.worked and incident.worked not in history.damaged:
+        return decision(action="return", checkpoint=incident.worked, reason="the failed state failed again")
+    if action == "hold":
+        return decision(action="hold", start_at=retry_at, reason=f"recover.actions.{cause} is hold")
+    if action == "ignore":
+        start_at = now + delay(policy, len(incident.failures) - 1, jitter)
+        return decision(action="restart", start_at=start_at, reason=f"recover.actions.{cause} is ignore")
+    if action == "resume" and not incident.resumed and not incident.tries:
+        return decision(action="resume", reason="one failure may be chance")
+    return _climb(history, incident, policy, now, jitter)
+
+
+def _climb(history: History, incident: Incident, policy: RecoverPolicy, now: float, jitter: float) -> Decision:
+    tries = [made for made in incident.tries if made is not history.pending]
+    tried = [history.checkpoints[made.checkpoint] for made in tries if made.checkpoint]
+    number = next_to_try(history, incident.first.onset, in_reach(history, incident, policy.max_loss), tried)
+    decision = partial(Decision, time=now, cause=incident.failures[-1].cause)
+
+    if len(tries) >= policy.attempts or (tried and number is None):
+        first = incident.failed_state
+        return decision(
+            action="hold",
+            rung=4,
+            checkpoint=None if first == history.head or first in history.damaged else first,
+            start_at=now + policy.hold_retry,
+            reason=f"{len(tries)} {'try' if len(tries) == 1 else 'tries'} did not help",
+        )
+    decision = partial(decision, start_at=now + delay(policy, len(tries), jitter))
+    if number is None:
+        return decision(action="restart", rung=1, reason="no earlier checkpoint is intact and within recover.maxLoss")
+    if tried:
+        last = tried[-1].number
+        return decision(action="rollback", rung=2, checkpoint=number, bad=last, reason=f"checkpoint {last} failed too")
+    which = "good checkpoint" if history.verdict(number) == "good" else "candidate, as none is good"
+    return decision(action="rollback", rung=1, checkpoint=number, reason=f"it is the newest {which}")
+
+
+def pass_over(history: History, policy: RecoverPolicy, now: float) -> Decision:
+    """What to do instead of the pending decision, whose checkpoint has turned out to be damaged."""
+    pending = history.pending
+    assert pending
+    if history.incident and pending.rung in (1, 2):
+        return _climb(history, history.incident, policy, now, 0)
+    return Decision(
+        time=now,
+        action="hold" if pending.action == "hold" else "restart",
+        cause=pending.cause,
+        start_at=pending.start_at,
+        reason=f"checkpoint {pending.checkpoint} is damaged",
+    )
+
+
+def retest(history: History, now: float) -> Decision | None:
+    """After a deeper try is confirmed: perhaps a passing outage failed the others, and no work need be lost."""
+    incident, last = history.incident, history.decision
+    if not (incident and last and last.rung == 2) or history.pending or incident.failed_state in history.damaged:
+        return None
+    reason = f"checkpoint {last.checkpoint} works, but the cause may have been an outage that has passed"
+    return Decision(time=now, action="retest", cause=last.cause, checkpoint=incident.failed_state, reason=reason)

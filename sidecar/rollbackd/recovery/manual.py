@@ -1,0 +1,80 @@
+"""What a person may ask for: a checkpoint, a restore, and an end to a hold."""
+
+from rollbackd.checkpoint.errors import CheckpointDamaged, StateError
+from rollbackd.checkpoint.walk import is_empty
+from rollbackd.journal.records import Checkpoint, Closed, Decision, Restart
+from rollbackd.protocol.calls import RestoreAnswer, ResumeAnswer
+from rollbackd.recovery.startup import OtherFiles, restore_head
+from rollbackd.recovery.steps import Recovery
+
+
+def checkpoint(recovery: Recovery, label: str | None) -> Checkpoint:
+    history, state = recovery.journal.history, recovery.checkpoints.state
+    if history.head and not recovery.prepared:
+        for volume in state.volumes:
+            if volume.path in history.volumes and not volume.read_id() and is_empty(volume, state.scope):
+                raise StateError(
+                    f"{volume.path} is empty, and a checkpoint of that would become the state to start from. "
+                    "Fill it with 'rollbackd restore', or use another name for a new history."
+                )
+    saved = recovery.checkpoints.save("requested", label)
+    assert saved
+    return saved
+
+
+def decide_restore(recovery: Recovery, number: int, key: str | None) -> RestoreAnswer:
+    """Saves the state as it is, so that the restore can be undone, and makes the decision durable."""
+    checkpoints, history = recovery.checkpoints, recovery.journal.history
+    undo = None
+    if not checkpoints.half_restored:
+        capture = checkpoints.capture(reread=True)
+        if capture.file_count:
+            if history.head is None or capture.sha256 != history.checkpoints[history.head].sha256:
+                checkpoints.commit(capture, "failed")
+            undo = history.head
+    recovery.journal.append(
+        Decision(action="rollback", cause="manual", checkpoint=number, reason="on request", key=key)
+    )
+    recovery.plain = None
+    return RestoreAnswer(checkpoint=number, undo=undo, done=False)
+
+
+def restore(recovery: Recovery, number: int, key: str | None) -> RestoreAnswer:
+    """With the agent stopped. If it fails with no file changed, nothing is left pending and a hold goes on."""
+    history = recovery.journal.history
+    before, waiting = history.decision, history.pending
+    answer = decide_restore(recovery, number, key)
+    try:
+        recovery.checkpoints.restore(answer.checkpoint)
+    except (CheckpointDamaged, StateError):
+        if before and (waiting or before.action == "hold"):
+            recovery.journal.append(before.model_copy(update={"checkpoint": waiting and waiting.checkpoint}))
+        elif not recovery.checkpoints.half_restored:
+            recovery.journal.append(Closed(confirmed=False, reason="the restore could not be carried out"))
+        raise
+    recovery.at_head = True
+    return answer.model_copy(update={"done": True})
+
+
+def resume(recovery: Recovery, keep_disk: bool, running: bool = False) -> ResumeAnswer:
+    """A held agent is `running` during one of its plain starts, and then no file is touched."""
+    history, done = recovery.journal.history, []
+    if not recovery.prepared:
+        head = history.head
+        try:
+            recovery.prepare(keep_disk)
+        except OtherFiles:
+            restore_head(recovery.checkpoints, list(recovery.checkpoints.state.volumes))
+            done.append(f"Restored checkpoint {history.head}.")
+        else:
+            if history.head != head:
+                done.append(f"The agent goes on from the files on disk, which are checkpoint {history.head}.")
+    if history.held and not (running and history.pending):
+        if not running:
+            recovery.restore()
+        recovery.journal.append(Closed(confirmed=False, reason="a person ended the hold"))
+        if not running:
+            recovery.journal.append(Restart(cause="manual", action="resume"))
+        recovery.plain = None
+        done.append("The hold has ended.")
+    return ResumeAnswer(message=" ".join(done) or "The agent is not held, so there is nothing to resume.")

@@ -1,0 +1,89 @@
+"""The table for start-up: what to do with the files that are found, volume by volume."""
+
+import logging
+
+from rollbackd.checkpoint.capture import Capture
+from rollbackd.checkpoint.checkpoints import Checkpoints
+from rollbackd.checkpoint.errors import CheckpointDamaged, StateError
+from rollbackd.checkpoint.plan import rewound
+from rollbackd.checkpoint.tree import Tree
+from rollbackd.checkpoint.volume import Volume
+from rollbackd.checkpoint.walk import is_empty
+from rollbackd.errors import RollbackdError
+
+log = logging.getLogger(__name__)
+
+
+class OtherFiles(RollbackdError):
+    def __init__(self, volume: Volume, saved: int, head: int) -> None:
+        super().__init__(
+            f"{volume.path} holds files that this agent's history does not know; they are saved as checkpoint {saved}. "
+            f"Keep them with 'rollbackd resume --keep-disk', or go on from checkpoint {head} with 'rollbackd resume'."
+        )
+
+
+def restore_missing(checkpoints: Checkpoints) -> None:
+    """Restores head to each volume that is half restored or empty."""
+    history, state = checkpoints.journal.history, checkpoints.state
+    unfinished = [volume for volume in state.volumes if volume.half_restored]
+    if history.head is None:
+        if unfinished:
+            raise StateError(
+                f"{unfinished[0].path} is half restored from a history that this store does not have. "
+                "Use the store and the name that began the restore, or empty the folder."
+            )
+        return
+    empty = [volume for volume in state.volumes if volume not in unfinished and is_empty(volume, state.scope)]
+    if unfinished or (empty and history.checkpoints[history.head].files):
+        restore_head(checkpoints, unfinished + empty)
+
+
+def restore_head(checkpoints: Checkpoints, volumes: list[Volume]) -> None:
+    """Or, if head is damaged, its newest intact ancestor."""
+    history = checkpoints.journal.history
+    head, *ancestors = history.lineage(history.head)
+    for checkpoint in [head, *(c for c in ancestors if c.files and c.number not in history.bad)]:
+        known = checkpoint.number in history.damaged
+        try:
+            return checkpoints.restore(checkpoint.number, volumes)
+        except CheckpointDamaged as damage:
+            if not known:
+                log.error("%s", damage)
+    raise RollbackdError(
+        f"checkpoint {head.number} and all its ancestors are damaged, and the agent must not start without its state. "
+        "Repair the store and restart rollbackd, or restore another checkpoint that 'rollbackd verify' finds intact."
+    )
+
+
+def refuse_other_files(checkpoints: Checkpoints) -> None:
+    """Raises OtherFiles, once they are saved, for files that neither equal head nor come from its volume."""
+    history = checkpoints.journal.history
+    unknown = [volume for volume in checkpoints.state.volumes if not _is_known(volume, history.volumes)]
+    if history.head is None or all(is_empty(volume, checkpoints.state.scope) for volume in unknown):
+        return
+    capture = checkpoints.capture()
+    try:
+        head = checkpoints.tree(history.head)
+        unknown = [volume for volume in unknown if _contradicts(capture, head, volume)]
+    except CheckpointDamaged as damage:
+        log.error("%s", damage)
+    if unknown:
+        if history.checkpoints[history.newest].sha256 != capture.sha256:
+            checkpoints.commit(capture, "adopted", aside=True)
+        raise OtherFiles(unknown[0], history.newest, history.head)
+
+
+def _is_known(volume: Volume, ids: dict[str, str]) -> bool:
+    found = volume.read_id()
+    return found is not None and (ids.get(volume.path) == found or list(ids.values()) == [found])
+
+
+def _contradicts(capture: Capture, head: Tree, volume: Volume) -> bool:
+    """Times, modes and owners aside, since a copy of the folder changes those."""
+
+    def contents(tree: Tree, other: Tree) -> dict[str, object]:
+        entries = rewound(tree, other, volume).items()
+        return {path: e.blob if e.type == "file" else e.link for path, e in entries if e.type != "folder"}
+
+    stored = contents(head, capture.tree)
+    return bool(stored) and stored != contents(capture.tree, head)

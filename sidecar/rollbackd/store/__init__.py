@@ -1,0 +1,1 @@
+"""Objects by key. The only package that imports boto3."""

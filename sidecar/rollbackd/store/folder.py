@@ -1,0 +1,86 @@
+"""A store in a local folder."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rollbackd.store.interface import StoreError
+
+
+class FolderStore:
+    def __init__(self, root: Path) -> None:
+        self.url = str(root)
+        self._root = root
+
+    def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
+        with self._explained("read"):
+            try:
+                with (self._root / key).open("rb") as file:
+                    file.seek(start)
+                    return file.read(length)
+            except FileNotFoundError:
+                return None
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._written(key, data) as temporary:
+            temporary.replace(self._root / key)
+
+    def create(self, key: str, data: bytes) -> bool:
+        with self._written(key, data) as temporary:
+            try:
+                os.link(temporary, self._root / key)
+            except FileExistsError:
+                return False
+            return True
+
+    def children(self, folder: str, after: str = "") -> list[str]:
+        with self._explained("read"):
+            try:
+                names = os.listdir(self._root / folder)
+            except FileNotFoundError:
+                return []
+        return sorted(name for name in names if name > after and not name.startswith("."))
+
+    @contextmanager
+    def _written(self, key: str, data: bytes) -> Iterator[Path]:
+        """A durable temporary file beside `key`. The name that the caller gives it is made durable too."""
+        folder = (self._root / key).parent
+        with self._explained("write to"):
+            _make_folder(folder)
+            descriptor, name = tempfile.mkstemp(dir=folder, prefix=".")
+            try:
+                with open(descriptor, "wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(descriptor)
+                yield Path(name)
+            finally:
+                Path(name).unlink(missing_ok=True)
+            _sync(folder)
+
+    @contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StoreError(
+                f"cannot {verb} the store {self.url}: {error.strerror}. "
+                "Check that it is a folder, with free space, that this user may use."
+            ) from None
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.exists():
+        _make_folder(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        _sync(folder.parent)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,33 @@
+"""What every store does, and the errors that its callers tell apart."""
+
+from typing import Protocol
+
+from rollbackd.errors import RollbackdError
+
+
+class StoreError(RollbackdError):
+    """The store did not do what was asked. It may later, and this says nothing about the data in it."""
+
+
+class NoConditionalWrites(StoreError):
+    def __init__(self, url: str) -> None:
+        super().__init__(
+            f"the store {url} does not honour If-None-Match, so two writers could overwrite each other's history. "
+            "Use a store that does, or set store.assumeSingleWriter if only one can ever run."
+        )
+
+
+class Store(Protocol):
+    url: str
+
+    def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
+        """The object or a range of it, short where the object ends. None if the store says that there is none."""
+
+    def put(self, key: str, data: bytes) -> None:
+        """Writes the whole object durably, or none of it."""
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Like `put`, unless the key is taken. False may also mean that a retry met this very write."""
+
+    def children(self, folder: str, after: str = "") -> list[str]:
+        """The sorted names of the objects and folders directly in `folder` that come after `after`."""

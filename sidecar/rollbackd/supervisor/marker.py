@@ -1,0 +1,39 @@
+"""What a restarted sidecar must know about its pod without asking the store."""
+
+import os
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+
+class Marker(BaseModel):
+    sandbox: str
+    claimed: bool = False
+    live: bool = False
+    """The agent was allowed to start, so its files must not be touched."""
+    begun: bool = False
+    """It has been seen to start."""
+    beating: bool = False
+    handled_exit: str | None = None
+
+
+class MarkerFile:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "marker.json"
+        # The volume outlives a reboot and a new sandbox, but the agent does not.
+        names = [Path("/proc/sys/kernel/random/boot_id").read_text().strip()]
+        sandbox = " ".join(names + [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "ipc")])
+        try:
+            self.marker = Marker.model_validate_json(self._path.read_bytes())
+        except (FileNotFoundError, ValidationError):
+            self.marker = Marker(sandbox=sandbox)
+        if self.marker.sandbox != sandbox:
+            self.marker = Marker(sandbox=sandbox, claimed=self.marker.claimed, handled_exit=self.marker.handled_exit)
+
+    def update(self, **changes: object) -> None:
+        changed = self.marker.model_copy(update=changes)
+        if changed != self.marker:
+            temporary = self._path.with_suffix(".new")
+            temporary.write_text(changed.model_dump_json())
+            temporary.replace(self._path)
+            self.marker = changed

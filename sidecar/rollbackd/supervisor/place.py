@@ -1,0 +1,60 @@
+"""The local folder where one agent's sidecar keeps its sockets, and whose lock says that it is running."""
+
+import fcntl
+import hashlib
+import os
+import socket
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rollbackd.errors import RollbackdError
+
+ADMIN_SOCKET_NAME = "admin.sock"
+LOCK_TIMEOUT = 2.0
+
+
+def local_folder(url: str, name: str) -> Path:
+    """Under /tmp whatever $TMPDIR says: every shell must find it, and a socket's path must be short."""
+    endpoint = os.environ.get("AWS_ENDPOINT_URL", "") if url.startswith("s3://") else ""
+    parent = Path(f"/tmp/rollbackd-{os.geteuid()}")
+    try:
+        parent.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise RollbackdError(f"cannot make {parent}: {error.strerror}. Make /tmp writable.") from None
+    found = parent.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
+        raise RollbackdError(f"{parent} is not a folder that only this user can use. Remove it.")
+    return parent / hashlib.sha256(os.fsencode(f"{endpoint}\n{url}\n{name}")).hexdigest()[:24]
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[tuple[int, str]]:
+    """Gives the lock's descriptor, and its name for the lease."""
+    folder.mkdir(exist_ok=True)
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        deadline = time.monotonic() + LOCK_TIMEOUT
+        while not _try_lock(lock):
+            if time.monotonic() > deadline:
+                raise RollbackdError(
+                    "another rollbackd on this machine is working on this agent. Wait for it, stop it, "
+                    "or give this one another --name."
+                )
+            time.sleep(0.05)
+        # Host names repeat, in containers above all, so a random id tells this lock from another machine's.
+        if not (id_file := folder / "id").exists():
+            id_file.write_text(os.urandom(8).hex())
+        yield lock, f"{socket.gethostname()}/{id_file.read_text()}"
+    finally:
+        os.close(lock)
+
+
+def _try_lock(lock: int) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

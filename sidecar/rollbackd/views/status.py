@@ -1,0 +1,57 @@
+"""An agent's status and checkpoints, as far as its history tells them."""
+
+from rollbackd.journal.history import History
+from rollbackd.journal.reader import JournalReader
+from rollbackd.journal.records import Checkpoint
+from rollbackd.protocol.status import CheckpointInfo, Status
+from rollbackd.views.events import describe_decision, describe_failure, event_of, moment
+
+
+def checkpoint_info(history: History, checkpoint: Checkpoint) -> CheckpointInfo:
+    return CheckpointInfo(
+        number=checkpoint.number,
+        sha256=checkpoint.sha256,
+        kind=checkpoint.kind,
+        verdict=history.verdict(checkpoint.number),
+        time=moment(checkpoint.time),
+        parent=checkpoint.parent,
+        head=checkpoint.number == history.head,
+        label=checkpoint.label,
+        pinned=checkpoint.kind == "adopted",
+        damaged=checkpoint.number in history.damaged,
+        consistency=checkpoint.consistency,
+        revision=checkpoint.revision,
+        files=checkpoint.files,
+        size=checkpoint.size,
+        stored=sum(pack.size for pack in checkpoint.packs),
+    )
+
+
+def recorded_status(name: str, history: History) -> Status:
+    """The writer may be applying a record meanwhile, so collections are copied before they are read."""
+    head, good, incident = next(history.lineage(history.head), None), history.last_good(), history.incident
+    decision = history.decision
+    return Status(
+        agent=name,
+        phase="Held" if history.held else "Stopped",
+        message=describe_decision(decision) if decision and (history.held or history.pending) else "",
+        held=history.held,
+        protected=head is not None and history.armed_revision == head.revision,
+        head=checkpoint_info(history, head) if head else None,
+        last_good=checkpoint_info(history, good) if good else None,
+        recoveries=sum(list(history.recoveries.values())),
+        last_rollback=moment(history.last_rollback) if history.last_rollback else None,
+        tries=len(incident.tries) if incident else 0,
+        errors=tuple(map(describe_failure, list(incident.failures))) if incident else (),
+        restored_keys=tuple(history.restored_keys),
+        events=tuple(event_of(sequence, record) for sequence, record in list(history.events)),
+    )
+
+
+def distant_status(name: str, journal: JournalReader, now: float) -> Status:
+    """For an agent with no sidecar on this machine."""
+    status, lease = recorded_status(name, journal.history), journal.lease
+    if lease and lease.expires > now and not status.held:
+        phase = "Recovering" if journal.history.incident else "Running"
+        return status.model_copy(update={"phase": phase, "message": f"owned by {lease.owner} at {lease.place}"})
+    return status
