@@ -1,0 +1,87 @@
+"""Finds the agent's container, and the volumes that hold its state."""
+
+import posixpath
+from pathlib import PurePosixPath
+
+from rollbackd.policy.model import Policy
+from rollbackd.protocol.pod import Mount
+from rollbackd_operator.admission.refusal import SHARED_VOLUME, Refusal
+from rollbackd_operator.kube.objects import Object, dig
+
+VOLUMES_FOLDER = "/rollbackd/volumes"
+
+_NEVER_STATE = {"configMap", "secret", "projected", "downwardAPI", "image"}
+_NOT_FOLDERS = {"File", "FileOrCreate", "Socket", "CharDevice", "BlockDevice"}
+
+
+def normal(path: str) -> str:
+    return posixpath.normpath("/" + path.lstrip("/"))
+
+
+def is_within(path: str, folder: str) -> bool:
+    return PurePosixPath(normal(path)).is_relative_to(normal(folder))
+
+
+def agent_container(spec: Object, policy: Policy) -> Object:
+    containers: list[Object] = spec["containers"]
+    names = ", ".join(container["name"] for container in containers)
+    if policy.container:
+        found = [each for each in containers if each["name"] == policy.container]
+        if not found:
+            raise Refusal(f"the pod has no container {policy.container}. Set the policy's container to one of {names}.")
+        return found[0]
+    found = [each for each in containers if any(_holder(each, path) for path in policy.state.paths)]
+    if len(found) > 1:
+        raise Refusal(f"several containers mount the state. Set the policy's container to the agent's, of {names}.")
+    return (found or containers)[0]
+
+
+def state_mounts(spec: Object, agent: Object, paths: tuple[str, ...]) -> tuple[Mount, ...]:
+    """The agent's mounts that hold a state folder or lie inside one, outermost first."""
+    volumes = {volume["name"]: volume for volume in spec.get("volumes", ())}
+    holders = [_checked_holder(agent, path, volumes) for path in paths]
+    relevant = [
+        mount
+        for mount in agent["volumeMounts"]
+        if mount in holders or any(is_within(mount["mountPath"], path) for path in paths)
+    ]
+    return tuple(sorted((_described(mount, volumes) for mount in relevant), key=lambda mount: mount.path))
+
+
+def volume_names(mounts: tuple[Mount, ...]) -> list[str]:
+    return sorted({posixpath.basename(mount.source) for mount in mounts if mount.source})
+
+
+def _holder(container: Object, path: str) -> Object | None:
+    around = [mount for mount in container.get("volumeMounts", ()) if is_within(path, mount["mountPath"])]
+    return max(around, key=lambda mount: len(normal(mount["mountPath"])), default=None)
+
+
+def _checked_holder(agent: Object, path: str, volumes: dict[str, Object]) -> Object:
+    advice = "Mount an emptyDir or a volume claim there, or correct the policy's state.paths."
+    holder = _holder(agent, path)
+    if holder is None:
+        raise Refusal(f"the state path {path} is outside every volume of container {agent['name']}. {advice}")
+    if not _is_state(holder, volumes):
+        raise Refusal(f"the state path {path} is in volume {holder['name']}, which a restore cannot write. {advice}")
+    return holder
+
+
+def _is_state(mount: Object, volumes: dict[str, Object]) -> bool:
+    volume = volumes.get(mount["name"], {})
+    read_only = any(isinstance(source, dict) and source.get("readOnly") for source in (mount, *volume.values()))
+    return not (
+        read_only
+        or mount["name"] == SHARED_VOLUME
+        or volume.keys() & _NEVER_STATE
+        or dig(volume, "hostPath", "type") in _NOT_FOLDERS
+    )
+
+
+def _described(mount: Object, volumes: dict[str, Object]) -> Mount:
+    path = normal(mount["mountPath"])
+    if not _is_state(mount, volumes):
+        return Mount(path=path, source=None)
+    if mount.get("subPathExpr"):
+        raise Refusal(f"the state's mount at {path} uses subPathExpr, which the sidecar cannot follow. Use subPath.")
+    return Mount(path=path, source=f"{VOLUMES_FOLDER}/{mount['name']}", sub_path=mount.get("subPath", ""))

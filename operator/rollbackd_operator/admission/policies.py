@@ -1,0 +1,78 @@
+"""Which policy a pod has opted in to, and what that policy means in this cluster."""
+
+import posixpath
+from collections.abc import Iterable, Mapping
+from itertools import permutations
+
+from pydantic import ValidationError
+
+from rollbackd.policy.load import parse_policy
+from rollbackd.policy.model import Policy, Requirement, Selector
+from rollbackd_operator.admission.mounts import is_within, normal
+from rollbackd_operator.admission.refusal import Refusal
+from rollbackd_operator.injection import POLICY_LABEL
+from rollbackd_operator.kube.objects import Object, dig, key_of
+from rollbackd_operator.settings import Settings
+
+
+def select_policy(labels: Mapping[str, str], policies: Iterable[Object]) -> Object | None:
+    selecting = [policy for policy in policies if _selects(policy, labels)]
+    if len(selecting) > 1:
+        names = " and ".join(sorted(policy["metadata"]["name"] for policy in selecting))
+        raise Refusal(f"the policies {names} all select this pod. Narrow a selector, or choose with {POLICY_LABEL}.")
+    return selecting[0] if selecting else None
+
+
+def _selects(policy: Object, labels: Mapping[str, str]) -> bool:
+    """Reads the selector alone, so that a policy with a mistake elsewhere stops only its own pods."""
+    try:
+        selector = Selector.model_validate(dig(policy, "spec", "selector"))
+    except ValidationError:
+        return False
+    return selector.match_labels.items() <= labels.items() and all(
+        _meets(labels, requirement) for requirement in selector.match_expressions
+    )
+
+
+def _meets(labels: Mapping[str, str], requirement: Requirement) -> bool:
+    present, listed = requirement.key in labels, labels.get(requirement.key) in requirement.values
+    return {"In": listed, "NotIn": not listed, "Exists": present, "DoesNotExist": not present}[requirement.operator]
+
+
+def read_policy(resource: Object) -> Policy:
+    """The `spec`, checked for use in a pod."""
+    source = f"RollbackPolicy {dig(resource, 'metadata', 'name') or ''}".strip()
+    policy = parse_policy(resource.get("spec") or {}, source)
+    if not policy.state.paths:
+        raise Refusal(f"{source}: state.paths is empty. Name the folders that hold the agent's state.")
+    for path in policy.state.paths:
+        if not posixpath.isabs(path):
+            raise Refusal(f"{source}: state.paths has {path}. Write the absolute path that the agent's container sees.")
+    for inner, outer in permutations(map(normal, policy.state.paths), 2):
+        if is_within(inner, outer):
+            raise Refusal(f"{source}: state.paths has {inner}, which {outer} already covers. Remove one of them.")
+    if policy.store.url and not policy.store.url.startswith("s3://"):
+        raise Refusal(f"{source}: store.url is {policy.store.url}. In a pod it must be s3://bucket/prefix.")
+    return policy
+
+
+def resolve_policy(resource: Object, settings: Settings) -> Policy:
+    """The policy as a sidecar gets it: with the chart's store wherever it names none of its own."""
+    (namespace, name), policy = key_of(resource), read_policy(resource)
+    url, secret = policy.store.url or settings.store_url, policy.store.secret_name
+    if url is None:
+        raise Refusal(f"RollbackPolicy {name} names no store, and the chart has none. Set store.url in either.")
+    if secret is None:
+        secret = _default_secret(namespace, settings)
+    store = policy.store.model_copy(update={"url": url, "secret_name": secret or None})
+    state = policy.state.model_copy(update={"paths": tuple(map(normal, policy.state.paths))})
+    return policy.model_copy(update={"store": store, "state": state})
+
+
+def _default_secret(namespace: str, settings: Settings) -> str | None:
+    if settings.store_secret_namespaces is not None and namespace not in settings.store_secret_namespaces:
+        raise Refusal(
+            f"namespace {namespace} does not have the store's Secret. "
+            "Add it to the chart's agentNamespaces, or set store.secretName in the policy."
+        )
+    return settings.store_secret

@@ -1,0 +1,73 @@
+"""The sidecar's container."""
+
+from rollbackd.protocol.pod import (
+    CONFIG_VARIABLE,
+    DRAINING_NAME,
+    POD_UID_VARIABLE,
+    PORT,
+    PRIVATE_FOLDER,
+    SHARED_FOLDER,
+    PodConfig,
+)
+from rollbackd_operator.admission.mounts import VOLUMES_FOLDER, volume_names
+from rollbackd_operator.admission.refusal import PRIVATE_VOLUME, SHARED_VOLUME, Refusal
+from rollbackd_operator.injection import SIDECAR
+from rollbackd_operator.kube.objects import Object
+from rollbackd_operator.settings import Settings
+
+_NO_LIMIT = 2**31 - 1
+
+
+def sidecar_container(config: PodConfig, spec: Object, agent: Object, settings: Settings) -> Object:
+    secret = config.policy.store.secret_name
+    container = {
+        "name": SIDECAR,
+        "image": settings.image,
+        "imagePullPolicy": settings.image_pull_policy,
+        "command": ["rollbackd", "sidecar"],
+        "restartPolicy": "Always",
+        "env": [
+            # The kubelet expands $(NAME) in a value, and turns $$ back into $.
+            {"name": CONFIG_VARIABLE, "value": config.model_dump_json(exclude_unset=True).replace("$", "$$")},
+            {"name": POD_UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},
+        ],
+        "ports": [{"name": "rollbackd", "containerPort": PORT}],
+        "volumeMounts": [
+            {"name": SHARED_VOLUME, "mountPath": SHARED_FOLDER},
+            {"name": PRIVATE_VOLUME, "mountPath": PRIVATE_FOLDER},
+            *({"name": name, "mountPath": f"{VOLUMES_FOLDER}/{name}"} for name in volume_names(config.mounts)),
+        ],
+        "startupProbe": _probe("/startupz", period=1, failures=_NO_LIMIT),
+        # The kubelet tries an unready container again only a period later, and a recovery waits for that.
+        "readinessProbe": _probe("/readyz", period=2, failures=3),
+        "livenessProbe": _probe("/healthz", period=20, failures=6),
+        "lifecycle": {"preStop": {"exec": {"command": ["touch", f"{PRIVATE_FOLDER}/{DRAINING_NAME}"]}}},
+        "securityContext": _security_context(spec, agent),
+        "resources": settings.sidecar_resources,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    return container | ({"envFrom": [{"secretRef": {"name": secret}}]} if secret else {})
+
+
+def _probe(path: str, period: int, failures: int) -> Object:
+    timing = {"periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
+    return {"httpGet": {"path": path, "port": PORT}} | timing
+
+
+def _security_context(spec: Object, agent: Object) -> Object:
+    """The agent's own user, so that restored files are the agent's; failing that, just enough of root."""
+    effective = spec.get("securityContext", {}) | agent.get("securityContext", {})
+    context = {
+        "allowPrivilegeEscalation": False,
+        "readOnlyRootFilesystem": True,
+        "seccompProfile": {"type": "RuntimeDefault"},
+    } | {field: effective[field] for field in ("runAsGroup", "seLinuxOptions") if field in effective}
+    if user := effective.get("runAsUser"):
+        return context | {"runAsUser": user, "runAsNonRoot": True, "capabilities": {"drop": ["ALL"]}}
+    if effective.get("runAsNonRoot"):
+        raise Refusal(
+            f"container {agent['name']} has runAsNonRoot but no UID, and the sidecar must run as the same user. "
+            "Set securityContext.runAsUser to the UID of the agent's image."
+        )
+    capabilities = {"drop": ["ALL"], "add": ["CHOWN", "DAC_OVERRIDE", "FOWNER"]}
+    return context | {"runAsUser": 0, "runAsNonRoot": False, "capabilities": capabilities}

@@ -1,0 +1,103 @@
+"""Answers the API server's AdmissionReviews."""
+
+import base64
+import json
+import logging
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+
+from rollbackd.errors import UsageError
+from rollbackd_operator.admission.inject import inject
+from rollbackd_operator.admission.policies import read_policy, select_policy
+from rollbackd_operator.admission.refusal import Refusal
+from rollbackd_operator.admission.workload import find_workload
+from rollbackd_operator.injection import POLICY_LABEL
+from rollbackd_operator.kube.client import ApiError, Kube
+from rollbackd_operator.kube.objects import POLICIES, Object, dig
+from rollbackd_operator.settings import Settings
+
+MAX_REVIEW_SIZE = 8 << 20
+
+Admit = Callable[[str, Object], Awaitable[list[Object]]]
+"""Takes a namespace and an object, and returns a JSON patch."""
+
+log = logging.getLogger(__name__)
+
+
+class Webhook:
+    def __init__(self, kube: Kube, settings: Settings, public_key: str) -> None:
+        self._kube = kube
+        self._settings = settings
+        self._public_key = public_key
+
+    def application(self) -> web.Application:
+        application = web.Application(client_max_size=MAX_REVIEW_SIZE)
+        application.router.add_post("/pods", _handler(self._admit_pod))
+        application.router.add_post("/policies", _handler(_admit_policy))
+        return application
+
+    async def _admit_pod(self, namespace: str, pod: Object) -> list[Object]:
+        policy = await self._policy_for(namespace, dig(pod, "metadata", "labels") or {})
+        if policy is None:
+            return []
+        workload = await find_workload(self._kube, namespace, pod)
+        injected = inject(pod, policy, workload, self._settings, self._public_key)
+        return [
+            {"op": "add", "path": f"/{part}/{field}", "value": value}
+            for part in ("metadata", "spec")
+            for field, value in injected[part].items()
+            if value != pod[part].get(field)
+        ]
+
+    async def _policy_for(self, namespace: str, labels: dict[str, str]) -> Object | None:
+        """Asks the API server, since a policy is often applied a moment before its workload."""
+        if POLICY_LABEL not in labels:
+            policies, _ = await self._kube.list(POLICIES, namespace)
+            return select_policy(labels, policies)
+        name = labels[POLICY_LABEL]
+        policy = await self._kube.get(POLICIES, namespace, name) if name else None
+        if policy is None:
+            raise Refusal(
+                f"there is no RollbackPolicy {name!r} in namespace {namespace}. "
+                f"Create it, or correct the pod's {POLICY_LABEL} label."
+            )
+        return policy
+
+
+async def _admit_policy(_namespace: str, policy: Object) -> list[Object]:
+    read_policy(policy)
+    return []
+
+
+def _handler(admit: Admit) -> Callable[[web.Request], Awaitable[web.Response]]:
+    async def handle(call: web.Request) -> web.Response:
+        try:
+            request = (await call.json())["request"]
+            uid, namespace, item = request["uid"], request["namespace"], request["object"]
+        except (ValueError, KeyError, TypeError):
+            raise web.HTTPBadRequest(text="the body must be an AdmissionReview") from None
+        response = {"uid": uid} | await _verdict(admit, namespace, item)
+        return web.json_response({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
+
+    return handle
+
+
+async def _verdict(admit: Admit, namespace: str, item: Object) -> Object:
+    """Fails closed: a pod that asked for protection never starts without it."""
+    try:
+        patch = await admit(namespace, item)
+    except UsageError as error:
+        return _denied(400, str(error))
+    except ApiError as error:
+        return _denied(503, f"the operator could not check this; try again. {error}")
+    except Exception as error:
+        log.exception("could not review an object in namespace %s", namespace)
+        return _denied(500, f"the operator could not read this object ({error!r}). Check it, and the operator's log.")
+    encoded = base64.b64encode(json.dumps(patch).encode()).decode()
+    return {"allowed": True} | ({"patchType": "JSONPatch", "patch": encoded} if patch else {})
+
+
+def _denied(code: int, message: str) -> Object:
+    log.info("refused: %s", message)
+    return {"allowed": False, "status": {"code": code, "message": message}}

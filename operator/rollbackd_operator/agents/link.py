@@ -1,0 +1,97 @@
+"""The call that is always open to one pod's sidecar: reports go in, and its status comes out."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from rollbackd.errors import RollbackdError
+from rollbackd.protocol.pod import Report, SyncCall
+from rollbackd.protocol.status import Status
+from rollbackd_operator.agents.commands import Commands
+from rollbackd_operator.agents.report import has_ended, report_of
+from rollbackd_operator.injection import Injection
+from rollbackd_operator.kube.objects import Key, Object, dig
+
+SHORTEST_PAUSE = 0.05
+LONGEST_PAUSE = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class Link:
+    def __init__(self, pod: Object, injection: Injection) -> None:
+        self.pod = pod
+        self.injection = injection
+        self.status: Status | None = None
+        """None whenever the sidecar does not answer, so that nothing is ever done on an old status."""
+        self.error: str | None = None
+        self._seen: str | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def uid(self) -> str:
+        return str(self.pod["metadata"]["uid"])
+
+    @property
+    def agent_key(self) -> Key:
+        return self.pod["metadata"]["namespace"], self.injection.agent_state
+
+    @property
+    def is_untried(self) -> bool:
+        return self.status is None and self.error is None and self._call_inputs() is not None
+
+    def update(self, pod: Object) -> None:
+        before, self.pod = self._call_inputs(), pod
+        if self._call_inputs() != before:
+            self._changed.set()
+
+    async def run(self, commands: Commands, pods_current: asyncio.Event, notify: Callable[[], None]) -> None:
+        pause = SHORTEST_PAUSE
+        while True:
+            if not pods_current.is_set():
+                # A report is the sidecar's evidence of uptime, so none is sent from a copy that may be old.
+                self.status = self.error = self._seen = None
+                await pods_current.wait()
+            before = self.status, self.error
+            await self._sync_until_changed(commands)
+            if (self.status, self.error) != before:
+                notify()
+            pause = SHORTEST_PAUSE if self.status else min(pause * 1.3, LONGEST_PAUSE)
+            await asyncio.sleep(pause)
+
+    def _call_inputs(self) -> tuple[str, Report] | None:
+        address = dig(self.pod, "status", "podIP")
+        return (address, report_of(self.pod, self.injection)) if address and not has_ended(self.pod) else None
+
+    async def _sync_until_changed(self, commands: Commands) -> None:
+        self._changed.clear()
+        tasks = [asyncio.create_task(self._sync(commands)), asyncio.create_task(self._changed.wait())]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _sync(self, commands: Commands) -> None:
+        try:
+            if (inputs := self._call_inputs()) is None:
+                self.status = self.error = self._seen = None
+                return
+            answer = await commands.sync(self.pod, SyncCall(report=inputs[1], seen=self._seen))
+            self.status, self.error, self._seen = answer.status, None, answer.version
+        except Exception as error:
+            if not isinstance(error, RollbackdError):
+                log.exception("cannot report on pod %s", self.pod["metadata"]["name"])
+            self.status, self.error, self._seen = None, str(error), None
+
+
+def speaker(links: list[Link]) -> Link | None:
+    """Of an agent's pods, the one that has its history, or is the likeliest to get it."""
+    return max(links, key=_rank, default=None)
+
+
+def _rank(link: Link) -> tuple[bool, bool, bool, str]:
+    status = link.status
+    finished = has_ended(link.pod) or (status is not None and status.phase in ("Fenced", "Stopped"))
+    owns = status is not None and status.history_known and status.waiting_for is None
+    return not finished, owns, status is not None, link.pod["metadata"]["creationTimestamp"]

@@ -1,0 +1,70 @@
+"""Keeps one link for each injected pod, and finds them by agent."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from rollbackd_operator.agents.commands import Commands
+from rollbackd_operator.agents.link import Link
+from rollbackd_operator.injection import INJECTION_ANNOTATION, injection_of
+from rollbackd_operator.kube.mirror import Mirror
+from rollbackd_operator.kube.objects import Key, Object
+
+log = logging.getLogger(__name__)
+
+
+class Links:
+    def __init__(self, pods: Mirror, commands: Commands, tasks: asyncio.TaskGroup) -> None:
+        self._pods = pods
+        self._commands = commands
+        self._tasks = tasks
+        self._by_pod: dict[Key, tuple[Link, asyncio.Task[None]]] = {}
+        self._by_agent: dict[Key, list[Link]] = {}
+        self._listeners: list[Callable[[Key], None]] = []
+        pods.on_change(self._follow)
+
+    def on_change(self, listener: Callable[[Key], None]) -> None:
+        """The listener gets the key of the agent's AgentState."""
+        self._listeners.append(listener)
+
+    def of(self, agent: Key) -> list[Link]:
+        return list(self._by_agent.get(agent, ()))
+
+    def agents_in(self, namespace: str) -> list[Key]:
+        return [agent for agent in self._by_agent if agent[0] == namespace]
+
+    def _follow(self, key: Key) -> None:
+        pod = self._pods.objects.get(key)
+        if key in self._by_pod:
+            link, _ = self._by_pod[key]
+            if pod and pod["metadata"]["uid"] == link.uid:
+                link.update(pod)
+                self._notify(link)
+                return
+            self._close(key)
+        if pod:
+            self._open(key, pod)
+
+    def _open(self, key: Key, pod: Object) -> None:
+        injection = injection_of(pod)
+        if injection is None:
+            log.warning("passing over pod %s/%s: its %s is not ours. Delete the pod.", *key, INJECTION_ANNOTATION)
+            return
+        link = Link(pod, injection)
+        running = link.run(self._commands, self._pods.current, partial(self._notify, link))
+        self._by_pod[key] = link, self._tasks.create_task(running, name=f"link {'/'.join(key)}")
+        self._by_agent.setdefault(link.agent_key, []).append(link)
+        self._notify(link)
+
+    def _close(self, key: Key) -> None:
+        link, task = self._by_pod.pop(key)
+        task.cancel()
+        self._by_agent[link.agent_key].remove(link)
+        if not self._by_agent[link.agent_key]:
+            del self._by_agent[link.agent_key]
+        self._notify(link)
+
+    def _notify(self, link: Link) -> None:
+        for listener in self._listeners:
+            listener(link.agent_key)

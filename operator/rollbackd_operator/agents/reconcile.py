@@ -1,0 +1,89 @@
+"""Looks after one agent: acts on its pods, then publishes its AgentState and Events."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from rollbackd.errors import UsageError
+from rollbackd_operator.admission.policies import resolve_policy
+from rollbackd_operator.agents.events import publish
+from rollbackd_operator.agents.link import Link, speaker
+from rollbackd_operator.agents.links import Links
+from rollbackd_operator.agents.replace import Outcome, tend
+from rollbackd_operator.agents.status import agent_status, condition, new_events
+from rollbackd_operator.injection import policy_hash
+from rollbackd_operator.kube.client import Kube
+from rollbackd_operator.kube.mirror import Mirror
+from rollbackd_operator.kube.objects import AGENT_STATES, API_VERSION, WORKLOADS, Key, Object, is_deleted
+from rollbackd_operator.settings import Settings
+
+LOOK_AGAIN = 2.0
+
+
+@dataclass(frozen=True)
+class Agents:
+    kube: Kube
+    links: Links
+    states: Mirror
+    policies: Mirror
+    settings: Settings
+
+    async def reconcile(self, key: Key) -> float | None:
+        links = self.links.of(key)
+        # Pods come first: a recovery never waits for its own announcement.
+        outcomes = {link.uid: await tend(self.kube, link, links) for link in links}
+        link = speaker(links)
+        state = self.states.objects.get(key) or (link and await self._create_state(link))
+        if state:
+            await self._announce(state, outcomes)
+            # Just after the operator has started, a sidecar that has not been asked yet is no news.
+            if not any(each.is_untried for each in links):
+                await self._publish(state, link, next((each.message for each in outcomes.values() if each.blocked), ""))
+        return LOOK_AGAIN if any(outcome.look_again for outcome in outcomes.values()) else None
+
+    async def _create_state(self, link: Link) -> Object | None:
+        """The workload owns it, so that it outlives pods and goes when the workload does."""
+        (namespace, name), kind = link.agent_key, link.injection.workload_kind
+        workload = await self.kube.get(WORKLOADS[kind], namespace, link.injection.workload)
+        if workload is None or is_deleted(workload):
+            return None
+        owner = {"apiVersion": "apps/v1", "kind": kind} | {each: workload["metadata"][each] for each in ("name", "uid")}
+        metadata = {"namespace": namespace, "name": name, "ownerReferences": [owner]}
+        return await self.kube.create(
+            AGENT_STATES, {"apiVersion": API_VERSION, "kind": "AgentState", "metadata": metadata}
+        )
+
+    async def _announce(self, state: Object, outcomes: dict[str, Outcome]) -> None:
+        now, shown = datetime.now(UTC), state.get("status", {}).get("message")
+        for uid, outcome in outcomes.items():
+            if outcome.reason and outcome.message != shown:
+                await publish(self.kube, state, uid, outcome.reason, outcome.message, warning=outcome.blocked, time=now)
+
+    async def _publish(self, state: Object, link: Link | None, obstacle: str) -> None:
+        earlier = state.get("status", {})
+        # Both come from one status, with no await between, so that the status counts only events that go out.
+        status = agent_status(
+            earlier, link, self._policy_condition(link) if link else None, obstacle, datetime.now(UTC)
+        )
+        events = new_events(earlier, link.status) if link and link.status else []
+        for event in events:
+            identity = [event.sequence, event.time.timestamp()]
+            await publish(
+                self.kube, state, identity, event.reason, event.message, warning=event.warning, time=event.time
+            )
+        if status != earlier:
+            await self.kube.update(AGENT_STATES, state | {"status": status}, "status")
+
+    def _policy_condition(self, link: Link) -> Object:
+        name = link.injection.policy
+        resource = self.policies.objects.get((link.agent_key[0], name))
+        if resource is None:
+            message = f"RollbackPolicy {name} is gone. Create it again before this pod has to be replaced."
+            return condition("PolicyCurrent", False, "PolicyMissing", message)
+        try:
+            current = policy_hash(resolve_policy(resource, self.settings))
+        except UsageError as error:
+            return condition("PolicyCurrent", False, "PolicyInvalid", str(error))
+        if current != link.injection.policy_hash:
+            message = f"RollbackPolicy {name} has changed since this pod was made. Restart the pod to apply it."
+            return condition("PolicyCurrent", False, "PolicyOutdated", message)
+        return condition("PolicyCurrent", True, "UpToDate")

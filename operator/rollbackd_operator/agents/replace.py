@@ -1,0 +1,117 @@
+"""Deletes the pods that have to go, and hands a Deployment's agent over to its new pod."""
+
+import logging
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from rollbackd_operator.agents.link import Link
+from rollbackd_operator.agents.report import is_terminating
+from rollbackd_operator.agents.rules import awaited_pod, blocks_rollout, is_outdated, must_make_way
+from rollbackd_operator.kube.client import ApiError, Kube
+from rollbackd_operator.kube.objects import PODS, REPLICA_SETS, WORKLOADS, Object, controller_of, dig, key_of
+
+GRACE = 5
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What was done about a pod, or what is in the way."""
+
+    reason: str = ""
+    message: str = ""
+    blocked: bool = False
+    look_again: bool = False
+    """The answer rests on objects that are not watched."""
+
+
+async def tend(kube: Kube, link: Link, others: list[Link]) -> Outcome:
+    status, name = link.status, link.pod["metadata"]["name"]
+    if status is None or is_terminating(link.pod):
+        return Outcome()
+    if status.phase == "Fenced":
+        return await _delete(kube, link, GRACE, Outcome("PodFenced", f"Deleted pod {name}: another has taken over."))
+    if status.replace:
+        return await _replace(kube, link)
+    if status.waiting_for and link.injection.workload_kind == "Deployment":
+        holder = next((other for other in others if other.uid == status.waiting_for), None)
+        return await _hand_over(kube, holder, link) if holder else Outcome()
+    if link.injection.workload_kind == "StatefulSet" and blocks_rollout(link.pod, status):
+        return await _update(kube, link)
+    return Outcome()
+
+
+async def _replace(kube: Kube, link: Link) -> Outcome:
+    name = link.pod["metadata"]["name"]
+    if obstacle := await _obstacle(kube, link.pod, await _controller(kube, link)):
+        return _blocked(name, obstacle)
+    if not (link.status and link.status.replace):  # The decision lapsed while we looked.
+        return Outcome()
+    return await _delete(
+        kube, link, GRACE, Outcome("PodReplaced", f"Deleted pod {name}, so that a new one takes over.")
+    )
+
+
+async def _update(kube: Kube, link: Link) -> Outcome:
+    name, stateful_set = link.pod["metadata"]["name"], await _controller(kube, link)
+    if stateful_set is None or not is_outdated(link.pod, stateful_set):
+        return Outcome(look_again=True)
+    if obstacle := await _obstacle(kube, link.pod, stateful_set):
+        return _blocked(name, obstacle)
+    if not (link.status and blocks_rollout(link.pod, link.status)):
+        return Outcome()
+    # As in any rollout, the pod gets its own grace period: its agent may be running, with work to save.
+    return await _delete(kube, link, None, Outcome("PodOutdated", f"Deleted pod {name}, which held up a rollout."))
+
+
+async def _hand_over(kube: Kube, holder: Link, waiter: Link) -> Outcome:
+    """The new pod waits for the lease, and the Deployment for the new pod, so someone has to stop the old one."""
+    old, new = await _controller(kube, holder), await _controller(kube, waiter)
+    if old is None or new is None or not must_make_way(old, new):
+        return Outcome(look_again=True)
+    if holder.status and holder.status.store_error:
+        return _blocked(holder.pod["metadata"]["name"], "it cannot reach the store to save its last work")
+    identity = {field: old["metadata"][field] for field in ("namespace", "name", "resourceVersion")}
+    await kube.update(REPLICA_SETS, {"metadata": identity, "spec": {"replicas": 0}}, "scale")
+    message = f"Scaled ReplicaSet {identity['name']} to 0, so that pod {waiter.pod['metadata']['name']} takes over."
+    log.info("%s: %s", waiter.injection.agent, message)
+    return Outcome("HandedOver", message)
+
+
+async def _controller(kube: Kube, link: Link) -> Object | None:
+    """The pod's StatefulSet or ReplicaSet."""
+    owner = controller_of(link.pod)
+    if owner is None:
+        return None
+    resource = WORKLOADS["StatefulSet"] if link.injection.workload_kind == "StatefulSet" else REPLICA_SETS
+    found = await kube.get(resource, link.agent_key[0], owner["name"])
+    return found if dig(found, "metadata", "uid") == owner["uid"] else None
+
+
+async def _obstacle(kube: Kube, pod: Object, controller: Object | None) -> str | None:
+    if controller is None:
+        return "it has lost its workload, so nothing would make it again. Create the workload again"
+    if controller["kind"] != "StatefulSet":
+        return None
+    labels = dig(controller, "spec", "selector", "matchLabels") or {}
+    selector = ",".join(f"{label}={value}" for label, value in labels.items())
+    siblings, _ = await kube.list(PODS, key_of(pod)[0], labelSelector=selector)
+    if awaited := awaited_pod(pod, controller, siblings, datetime.now(UTC)):
+        return f"its StatefulSet would not make it again until {awaited} is ready. Mend that pod first"
+    return None
+
+
+def _blocked(name: str, obstacle: str) -> Outcome:
+    return Outcome("ReplacementBlocked", f"Pod {name} is not replaced yet: {obstacle}.", blocked=True, look_again=True)
+
+
+async def _delete(kube: Kube, link: Link, grace: int | None, done: Outcome) -> Outcome:
+    try:
+        await kube.delete(PODS, link.pod, grace)
+    except ApiError as error:
+        if error.code in (404, 409):  # It is gone already.
+            return Outcome()
+        raise
+    log.info("%s: %s", link.injection.agent, done.message)
+    return done

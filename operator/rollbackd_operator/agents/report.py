@@ -1,0 +1,62 @@
+"""What a pod's status says of its agent: the restarts and exits that the sidecar cannot see. No I/O."""
+
+from datetime import datetime
+
+from rollbackd.protocol.pod import Exit, Report
+from rollbackd_operator.injection import Injection
+from rollbackd_operator.kube.objects import Object, dig, is_deleted, true_condition
+
+# What the kubelet says of a container that it lost, as in a reboot. That is no failure of the agent's.
+_LOST = {"ContainerStatusUnknown", "Unknown"}
+
+
+def report_of(pod: Object, injection: Injection) -> Report:
+    agent = container_status(pod, injection.container)
+    running, restarts = dig(agent, "state", "running") is not None, agent.get("restartCount", 0)
+    started = running or restarts > 0 or _last_termination(agent) is not None
+    return Report(
+        running=running,
+        restart_count=restarts,
+        exit=_last_exit(agent) if started else _init_failure(pod, injection),
+        terminating=is_terminating(pod),
+    )
+
+
+def container_status(pod: Object, name: str) -> Object:
+    statuses = [*(dig(pod, "status", "containerStatuses") or ()), *(dig(pod, "status", "initContainerStatuses") or ())]
+    return next((status for status in statuses if status["name"] == name), {})
+
+
+def has_ended(pod: Object) -> bool:
+    return dig(pod, "status", "phase") in ("Succeeded", "Failed")
+
+
+def is_terminating(pod: Object) -> bool:
+    """The kubelet evicts a pod under pressure, or at a shutdown, without deleting it."""
+    evicted = dig(true_condition(pod, "DisruptionTarget"), "reason") == "TerminationByKubelet"
+    return is_deleted(pod) or has_ended(pod) or evicted
+
+
+def _init_failure(pod: Object, injection: Injection) -> Exit | None:
+    exits = (_last_exit(container_status(pod, name)) for name in injection.init_containers)
+    return max((each for each in exits if each and each.code != 0), key=lambda each: each.time, default=None)
+
+
+def _last_termination(status: Object) -> Object | None:
+    ended: Object | None = dig(status, "state", "terminated") or dig(status, "lastState", "terminated")
+    return ended
+
+
+def _last_exit(status: Object) -> Exit | None:
+    ended = _last_termination(status)
+    if ended is None or ended.get("reason") in _LOST or not ended.get("finishedAt"):
+        return None
+    # A waiting container may still be the run that ended, or already the next. Only its id tells which.
+    same_run = dig(status, "state", "running") is None and ended.get("containerID") == status.get("containerID")
+    return Exit(
+        container=status["name"],
+        restart_count=status["restartCount"] if same_run else max(status["restartCount"] - 1, 0),
+        code=ended["exitCode"],
+        oom=ended.get("reason") == "OOMKilled",
+        time=datetime.fromisoformat(ended["finishedAt"]).timestamp(),
+    )

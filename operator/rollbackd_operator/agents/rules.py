@@ -1,0 +1,77 @@
+"""When a pod may be deleted, and when a Deployment's old pod has to make way. No I/O."""
+
+from datetime import datetime, timedelta
+
+from rollbackd.protocol.status import Status
+from rollbackd_operator.admission.workload import ordinal
+from rollbackd_operator.agents.report import container_status
+from rollbackd_operator.injection import SIDECAR
+from rollbackd_operator.kube.objects import Object, controller_of, dig, is_deleted, true_condition
+
+
+def blocks_rollout(pod: Object, status: Status) -> bool:
+    """Whether we keep this pod unready, so that a StatefulSet would wait for it before updating it.
+
+    A pod that is saving its failed state does not count, nor one that cannot reach the store: its emptyDir may
+    hold the only copy.
+    """
+    if true_condition(pod, "Ready") or status.store_error:
+        return False
+    held_back = not container_status(pod, SIDECAR).get("started") and not true_condition(pod, "Initialized")
+    if status.phase == "Recovering":
+        return held_back
+    return status.phase == "Held" or status.held
+
+
+def is_outdated(pod: Object, stateful_set: Object) -> bool:
+    """Whether the StatefulSet means to update this pod, and would do so if it were deleted.
+
+    This goes by the StatefulSet's own revisions, because a fix may be anywhere in the template, as a memory
+    limit is, and because other webhooks make a pod differ from its template.
+    """
+    spec, status = stateful_set["spec"], stateful_set.get("status", {})
+    if status.get("observedGeneration") != stateful_set["metadata"]["generation"]:
+        return False
+    revision = dig(pod, "metadata", "labels", "controller-revision-hash")
+    if dig(spec, "updateStrategy", "type") == "OnDelete" or revision == status.get("updateRevision"):
+        return False
+    partition = dig(spec, "updateStrategy", "rollingUpdate", "partition")
+    if partition is None:
+        # With no partition, the controller makes the lowest `currentReplicas` pods from the old template.
+        partition = status.get("currentReplicas", 0) - (revision == status.get("currentRevision"))
+    return bool(ordinal(pod) - _first_ordinal(stateful_set) >= partition)
+
+
+def awaited_pod(pod: Object, stateful_set: Object, siblings: list[Object], now: datetime) -> str | None:
+    """The pod that an OrderedReady StatefulSet would wait for before it made this one again."""
+    if stateful_set["spec"].get("podManagementPolicy") == "Parallel":
+        return None
+    settled = now - timedelta(seconds=stateful_set["spec"].get("minReadySeconds", 0))
+    available = {each["metadata"]["name"] for each in siblings if _is_available(each, settled)}
+    name = stateful_set["metadata"]["name"]
+    earlier = (f"{name}-{index}" for index in range(_first_ordinal(stateful_set), ordinal(pod)))
+    return next((each for each in earlier if each not in available), None)
+
+
+def must_make_way(holder: Object, waiter: Object) -> bool:
+    """Of two ReplicaSets: whether the one whose pod holds the lease is an earlier revision of the same Deployment.
+
+    The other way round happens too, when the old ReplicaSet replaces its pod in the middle of a rollout.
+    """
+    deployment = dig(controller_of(holder), "uid")
+    if deployment is None or deployment != dig(controller_of(waiter), "uid"):
+        return False
+    return holder["spec"]["replicas"] > 0 and waiter["spec"]["replicas"] > 0 and _revision(holder) < _revision(waiter)
+
+
+def _first_ordinal(stateful_set: Object) -> int:
+    return dig(stateful_set, "spec", "ordinals", "start") or 0
+
+
+def _is_available(pod: Object, settled: datetime) -> bool:
+    ready = true_condition(pod, "Ready")
+    return ready is not None and not is_deleted(pod) and datetime.fromisoformat(ready["lastTransitionTime"]) <= settled
+
+
+def _revision(replica_set: Object) -> int:
+    return int(dig(replica_set, "metadata", "annotations", "deployment.kubernetes.io/revision") or 0)

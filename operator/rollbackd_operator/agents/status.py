@@ -1,0 +1,111 @@
+"""The status of an AgentState, from what the sidecar and the pod say. No I/O."""
+
+from datetime import datetime
+
+from rollbackd.protocol.status import CheckpointInfo, Event, Status
+from rollbackd_operator.agents.link import Link
+from rollbackd_operator.agents.report import container_status, is_terminating
+from rollbackd_operator.injection import SIDECAR
+from rollbackd_operator.kube.objects import Object, dig, timestamp, true_condition
+
+MAX_TEXT = 1000
+
+_HISTORY = ("head", "lastGood", "recoveries", "lastRollback", "tries", "errors", "lastEvent")
+_UNPROTECTED = "Uptime is the only sign of health, so a hang goes unseen. Have the agent touch $ROLLBACKD_HEARTBEAT."
+
+
+def agent_status(earlier: Object, link: Link | None, policy: Object | None, obstacle: str, now: datetime) -> Object:
+    """`link` is the pod that speaks for the agent, and `policy` the PolicyCurrent condition."""
+    if link and earlier.get("agent") != link.injection.agent:
+        earlier = {}
+    status = link.status if link else None
+    phase, message = _phase(link)
+    fields = {name: earlier.get(name) for name in ("agent", "policy", *_HISTORY)}
+    fields |= {"phase": phase, "message": (obstacle or message)[:MAX_TEXT]}
+    if link:
+        fields |= {"agent": link.injection.agent, "policy": link.injection.policy, "pod": link.pod["metadata"]["name"]}
+    if status and status.history_known:
+        fields |= _history(status, earlier)
+    ready = bool(link and status and status.ready and true_condition(link.pod, "Ready"))
+    conditions = [condition("Ready", ready, phase), *_sidecar_conditions(status), *([policy] if policy else [])]
+    fields["conditions"] = _merged(earlier.get("conditions", []), conditions, now)
+    return {name: value for name, value in fields.items() if value not in (None, "", [])}
+
+
+def new_events(earlier: Object, status: Status) -> list[Event]:
+    """Numbers start again in another store, so a later time makes an event new as well."""
+    last = earlier.get("lastEvent") if earlier.get("agent") == status.agent else None
+    if last is None:
+        return list(status.events)
+    return [each for each in status.events if each.sequence > last["sequence"] or timestamp(each.time) > last["time"]]
+
+
+def condition(kind: str, true: bool | None, reason: str, message: str = "") -> Object:
+    word = "Unknown" if true is None else str(true)
+    return {"type": kind, "status": word, "reason": reason, "message": message[:MAX_TEXT]}
+
+
+def _phase(link: Link | None) -> tuple[str, str]:
+    if link is None:
+        return "Stopped", "The agent has no pod. If it should have one, see its workload's events."
+    if link.status:
+        return link.status.phase, link.status.message
+    if is_terminating(link.pod):
+        return "Stopping", ""
+    sidecar = container_status(link.pod, SIDECAR)
+    if link.error and (sidecar.get("started") or sidecar.get("restartCount")):
+        return "Unknown", f"The operator cannot reach the sidecar: {link.error}."
+    return "Starting", dig(sidecar, "state", "waiting", "message") or "Waiting for the sidecar to answer."
+
+
+def _history(status: Status, earlier: Object) -> Object:
+    last = earlier.get("lastEvent")
+    if events := new_events(earlier, status):
+        last = {"sequence": events[-1].sequence, "time": timestamp(max(each.time for each in status.events))}
+    return {
+        "head": _checkpoint(status.head),
+        "lastGood": _checkpoint(status.last_good),
+        "recoveries": status.recoveries,
+        "lastRollback": timestamp(status.last_rollback) if status.last_rollback else None,
+        "tries": status.tries,
+        "errors": [error[:MAX_TEXT] for error in status.errors[-20:]],
+        "lastEvent": last,
+    }
+
+
+def _checkpoint(info: CheckpointInfo | None) -> Object | None:
+    return {"number": info.number, "sha256": info.sha256, "time": timestamp(info.time)} if info else None
+
+
+def _sidecar_conditions(status: Status | None) -> list[Object]:
+    if status is None:
+        return [condition("Checkpointing", None, "NoSidecar")]
+    if not status.history_known:
+        return [_checkpointing(status)]
+    return [
+        _checkpointing(status),
+        condition("Held", True, "Held", status.message) if status.held else condition("Held", False, "NotHeld"),
+        condition("Protected", True, "Heartbeat")
+        if status.protected
+        else condition("Protected", False, "UptimeOnly", _UNPROTECTED),
+    ]
+
+
+def _checkpointing(status: Status) -> Object:
+    if status.store_error:
+        return condition("Checkpointing", False, "StoreUnreachable", status.store_error)
+    if status.checkpoint_error:
+        return condition("Checkpointing", False, "CheckpointFailed", status.checkpoint_error)
+    if not status.history_known:
+        return condition("Checkpointing", None, "Starting")
+    return condition("Checkpointing", True, "NoErrors")
+
+
+def _merged(earlier: list[Object], fresh: list[Object], now: datetime) -> list[Object]:
+    """A condition of which there is no news stays as it was."""
+    merged = {each["type"]: each for each in earlier}
+    for each in fresh:
+        before = merged.get(each["type"], {})
+        since = before["lastTransitionTime"] if before.get("status") == each["status"] else timestamp(now)
+        merged[each["type"]] = each | {"lastTransitionTime": since}
+    return [merged[kind] for kind in sorted(merged)]

@@ -1,0 +1,48 @@
+"""The labels and annotations on a pod, and what the webhook notes there for the rest of the operator."""
+
+import hashlib
+import json
+from typing import Literal
+
+from pydantic import ValidationError
+
+from rollbackd.policy.model import Policy
+from rollbackd.protocol.calls import Message
+from rollbackd_operator.kube.objects import Object, dig
+
+SIDECAR = "rollbackd"
+POLICY_LABEL = "rollbackd.io/policy"
+INJECTED_LABEL = "rollbackd.io/injected"
+NAME_ANNOTATION = "rollbackd.io/name"
+INJECTION_ANNOTATION = "rollbackd.io/injection"
+
+WorkloadKind = Literal["StatefulSet", "Deployment"]
+
+
+class Injection(Message):
+    agent: str
+    agent_state: str
+    """The name of the agent's AgentState."""
+    workload_kind: WorkloadKind
+    workload: str
+    container: str
+    init_containers: tuple[str, ...] = ()
+    """Those that mount the state."""
+    policy: str
+    policy_hash: str
+
+
+def injection_of(pod: Object) -> Injection | None:
+    try:
+        return Injection.model_validate_json(dig(pod, "metadata", "annotations", INJECTION_ANNOTATION) or "")
+    except ValidationError:
+        return None
+
+
+def short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def policy_hash(policy: Policy) -> str:
+    """Leaves out the selector, which no sidecar reads, and the defaults, which grow with each release."""
+    return short_hash(policy.model_dump(mode="json", exclude_defaults=True, exclude={"selector"}))

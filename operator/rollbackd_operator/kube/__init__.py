@@ -1,0 +1,1 @@
+"""The API server: calls, watches, and tasks that react to them."""

@@ -1,0 +1,112 @@
+"""Calls to the API server. The kubernetes package logs in and carries them; its typed models are not used."""
+
+import json
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+from kubernetes.aio.client import ApiClient, Configuration
+from kubernetes.aio.config import ConfigException, load_incluster_config
+
+from rollbackd.errors import RollbackdError, UsageError
+from rollbackd_operator.kube.objects import Object, Resource, key_of
+
+CALL_TIMEOUT = 8
+WATCH_SECONDS = 30
+PAGE_SIZE = 500
+
+
+class ApiError(RollbackdError):
+    """A call failed. `code` is the HTTP status, or 0 if there was no answer."""
+
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Kube:
+    def __init__(self, client: ApiClient) -> None:
+        self._client = client
+
+    async def get(self, resource: Resource, namespace: str, name: str) -> Object | None:
+        try:
+            return await self._call("GET", resource.path(namespace, name))
+        except ApiError as error:
+            if error.code == 404:
+                return None
+            raise
+
+    async def list(self, resource: Resource, namespace: str = "", **query: str) -> tuple[list[Object], str]:
+        """The objects, and the version from which to watch them."""
+        items: list[Object] = []
+        while True:
+            page = await self._call("GET", resource.path(namespace), query=query | {"limit": str(PAGE_SIZE)})
+            items += page["items"]
+            if not page["metadata"].get("continue"):
+                return items, page["metadata"]["resourceVersion"]
+            query["continue"] = page["metadata"]["continue"]
+
+    async def watch(self, resource: Resource, version: str, **query: str) -> AsyncGenerator[Object]:
+        """The changes after `version`, for a while. Our own timeout ends a connection that has died silently."""
+        query |= {"watch": "true", "allowWatchBookmarks": "true"}
+        query |= {"resourceVersion": version, "timeoutSeconds": str(WATCH_SECONDS)}
+        async with self._open("GET", resource.path(), query, WATCH_SECONDS + CALL_TIMEOUT) as response:
+            async for line in response.content:
+                event = json.loads(line)
+                if event["type"] == "ERROR":
+                    raise ApiError(event["object"]["code"], event["object"]["message"])
+                yield event
+
+    async def create(self, resource: Resource, item: Object) -> Object:
+        return await self._call("POST", resource.path(key_of(item)[0]), item)
+
+    async def update(self, resource: Resource, item: Object, subresource: str = "") -> Object:
+        """Fails with 409 if the object has changed since `item` was read."""
+        return await self._call("PUT", f"{resource.path(*key_of(item))}/{subresource}".removesuffix("/"), item)
+
+    async def delete(self, resource: Resource, item: Object, grace: int | None) -> None:
+        """Deletes this very object, never a later one of the same name."""
+        options = {"preconditions": {"uid": item["metadata"]["uid"]}, "gracePeriodSeconds": grace}
+        await self._call("DELETE", resource.path(*key_of(item)), options)
+
+    async def _call(self, method: str, path: str, body: Object | None = None, query: Object | None = None) -> Object:
+        async with self._open(method, path, query or {}, CALL_TIMEOUT, body) as response:
+            answer: Object = await response.json()
+            return answer
+
+    @asynccontextmanager
+    async def _open(
+        self, method: str, path: str, query: Object, timeout: float, body: Object | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        client: Any = self._client
+        request = await client.param_serialize(
+            method, path, query_params=list(query.items()), body=body, auth_settings=["BearerToken"]
+        )
+        try:
+            answer = await client.call_api(*request, _request_timeout=aiohttp.ClientTimeout(total=timeout))
+            async with answer.response as response:
+                if not response.ok:
+                    raise ApiError(response.status, f"{method} {path}: {_reason(await response.text())}")
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ApiError(0, f"{method} {path}: no answer from the API server: {error!r}") from None
+
+
+def _reason(text: str) -> str:
+    try:
+        return str(json.loads(text)["message"])
+    except (ValueError, KeyError, TypeError):
+        return text[:200]
+
+
+@asynccontextmanager
+async def connect() -> AsyncIterator[Kube]:
+    """Logs in as the pod's service account, and never with a kubeconfig that happens to be there."""
+    configuration = Configuration()
+    try:
+        load_incluster_config(configuration)  # type: ignore[no-untyped-call]
+    except ConfigException as error:
+        raise UsageError(f"the operator is not in a pod: {error} Install it with the Helm chart.") from None
+    async with ApiClient(configuration) as client:
+        yield Kube(client)

@@ -1,0 +1,64 @@
+"""Kubernetes objects, kept as the JSON that the API server sends, and where each kind is served."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import quote
+
+Object = dict[str, Any]
+Key = tuple[str, str]
+"""A namespace and a name."""
+
+GROUP = "rollbackd.io"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+
+
+@dataclass(frozen=True)
+class Resource:
+    api_version: str
+    plural: str
+
+    def path(self, namespace: str = "", name: str = "") -> str:
+        root = "apis" if "/" in self.api_version else "api"
+        scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
+        return f"/{root}/{self.api_version}{scope}/{self.plural}/{quote(name, safe='')}".removesuffix("/")
+
+
+PODS = Resource("v1", "pods")
+EVENTS = Resource("v1", "events")
+SECRETS = Resource("v1", "secrets")
+REPLICA_SETS = Resource("apps/v1", "replicasets")
+WORKLOADS = {"StatefulSet": Resource("apps/v1", "statefulsets"), "Deployment": Resource("apps/v1", "deployments")}
+WEBHOOKS = Resource("admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations")
+POLICIES = Resource(API_VERSION, "rollbackpolicies")
+AGENT_STATES = Resource(API_VERSION, "agentstates")
+ROLLBACKS = Resource(API_VERSION, "rollbacks")
+
+
+def dig(value: Any, *fields: str) -> Any:
+    """The nested field, or None if any step to it is missing."""
+    for field in fields:
+        value = (value or {}).get(field)
+    return value
+
+
+def key_of(item: Object) -> Key:
+    return item["metadata"].get("namespace", ""), item["metadata"]["name"]
+
+
+def controller_of(item: Object) -> Object | None:
+    return next((owner for owner in dig(item, "metadata", "ownerReferences") or () if owner.get("controller")), None)
+
+
+def is_deleted(item: Object) -> bool:
+    return dig(item, "metadata", "deletionTimestamp") is not None
+
+
+def true_condition(item: Object, kind: str) -> Object | None:
+    conditions = dig(item, "status", "conditions") or ()
+    return next((each for each in conditions if each["type"] == kind and each["status"] == "True"), None)
+
+
+def timestamp(moment: datetime) -> str:
+    return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,0 +1,41 @@
+"""What the chart tells the operator, as `ROLLBACKD_OPERATOR_*` variables."""
+
+from typing import Any
+
+from pydantic import Field, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+
+from rollbackd.errors import UsageError
+
+PREFIX = "ROLLBACKD_OPERATOR_"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
+
+    namespace: str
+    name: str
+    """Of the operator's Service, Secret and MutatingWebhookConfiguration."""
+    webhook_port: int = 9443
+
+    image: str
+    image_pull_policy: str = "IfNotPresent"
+    image_pull_secrets: tuple[str, ...] = ()
+    sidecar_resources: dict[str, Any] = Field(default_factory=dict)
+
+    store_url: str | None = None
+    """The store of a policy that names none."""
+    store_secret: str | None = None
+    store_secret_namespaces: tuple[str, ...] | None = None
+    """Where the chart has put that Secret. None if it is the user's own."""
+
+
+def load_settings() -> Settings:
+    advice = "The operator runs in a cluster: install it with the Helm chart, which sets these."
+    try:
+        return Settings()
+    except ValidationError as error:
+        names = ", ".join(PREFIX + str(detail["loc"][0]).upper() for detail in error.errors())
+        raise UsageError(f"missing or wrong: {names}. {advice}") from None
+    except SettingsError as error:
+        raise UsageError(f"the {PREFIX}* variables: {error}. {advice}") from None

@@ -1,0 +1,272 @@
+"""The operator's whole loop, between an API server and sidecars that the test plays."""
+
+import asyncio
+import time
+from contextlib import asynccontextmanager
+from datetime import datetime
+
+import aiohttp
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from rollbackd.protocol.pod import SyncAnswer, SyncCall
+from rollbackd.protocol.signing import HEADER, NotSigned, Signer, Verifier
+from rollbackd.protocol.status import Event, Status
+from rollbackd_operator.admission.workload import Workload
+from rollbackd_operator.agents.commands import Commands
+from rollbackd_operator.kube.objects import AGENT_STATES, EVENTS, PODS, POLICIES, REPLICA_SETS, ROLLBACKS, WORKLOADS
+from rollbackd_operator.main import start_agents
+from tests.operator_unit import world
+from tests.operator_unit.world import CREATED, ApiServer, eventually
+
+SIGNER = Signer(bytes(32))
+AGENT = "team/statefulset/support/0"
+
+
+class Cluster(ApiServer):
+    def __init__(self):
+        super().__init__()
+        self.statuses, self.reports, self.restores = {}, {}, []
+        self.restore_answer = {"status": 200, "data": {"checkpoint": 3, "undo": 9, "done": False}}
+        self.put(POLICIES, world.policy())
+        self.put(WORKLOADS["StatefulSet"], world.stateful_set())
+
+    def add_pod(self, name="support-0", uid=None, replica_set=None, **status):
+        workload = Workload("Deployment" if replica_set else "StatefulSet", "team", "support", 1)
+        pod = world.injected(world.pod(name), workload=workload) | {"status": {"podIP": "127.0.0.1"}}
+        pod["metadata"]["uid"] = uid or name
+        if replica_set:
+            pod["metadata"]["ownerReferences"] = world.owned_by("ReplicaSet", replica_set)
+        self.say(uid or name, **status)
+        self.put(PODS, pod)
+        return pod
+
+    def say(self, uid="support-0", **status):
+        self.statuses[uid] = Status(**{"agent": AGENT, "phase": "Running"} | status)
+
+    def add_rollback(self, name, agent="support-0"):
+        spec = {"agent": agent, "checkpoint": 3}
+        self.put(ROLLBACKS, {"apiVersion": "v", "kind": "Rollback", "metadata": world.metadata(name), "spec": spec})
+
+    async def shows(self, name="support-0", resource=AGENT_STATES, **fields):
+        await eventually(lambda: fields.items() <= self.get(resource, name).get("status", {}).items())
+        return self.get(resource, name)["status"]
+
+    async def tells(self, words, name="support-0"):
+        await eventually(lambda: words in self.get(AGENT_STATES, name).get("status", {}).get("message", ""))
+
+    def deletions(self):
+        return [
+            (body["preconditions"]["uid"], body["gracePeriodSeconds"])
+            for how, _, body in self.writes
+            if how == "DELETE"
+        ]
+
+    @asynccontextmanager
+    async def operator(self):
+        sidecars = web.Application()
+        sidecars.add_routes([web.post("/v1/sync", self._sync), web.post("/v1/restore", self._restore)])
+
+        async def run():
+            async with asyncio.TaskGroup() as tasks:
+                start_agents(kube, Commands(session, SIGNER, server.port), world.SETTINGS, tasks)
+
+        async with self.kube() as kube, TestServer(sidecars) as server, aiohttp.ClientSession() as session:
+            task = asyncio.create_task(run())
+            try:
+                yield
+            finally:
+                task.cancel()
+                await asyncio.wait([task])
+
+    async def _addressee(self, request):
+        for uid in self.statuses:
+            try:
+                verifier = Verifier(SIGNER.public_key, uid)
+                verifier.check(request.headers[HEADER], request.path, await request.read(), time.time())
+            except NotSigned:
+                continue
+            return uid
+        raise web.HTTPForbidden(text='{"error": "not signed for this pod"}')
+
+    async def _sync(self, request):
+        uid, call = await self._addressee(request), SyncCall.model_validate_json(await request.read())
+        self.reports[uid] = call.report
+        await eventually(lambda: self.statuses[uid].model_dump_json() != call.seen)
+        answer = SyncAnswer(status=self.statuses[uid], version=self.statuses[uid].model_dump_json())
+        return web.json_response(text=answer.model_dump_json())
+
+    async def _restore(self, request):
+        self.restores.append((await self._addressee(request), (await request.json())["key"]))
+        return web.json_response(**self.restore_answer)
+
+
+def event(sequence, when=CREATED):
+    return Event(
+        sequence=sequence, time=datetime.fromisoformat(when), reason="Told", message=f"{sequence}", warning=True
+    )
+
+
+async def test_a_changed_pod_is_reported_without_waiting_for_the_open_call():
+    cluster = Cluster()
+    pod = cluster.add_pod()
+    async with cluster.operator():
+        await cluster.shows(phase="Running")
+        pod["status"]["containerStatuses"] = [{"name": "agent", "restartCount": 4, "state": {"running": {}}}]
+        cluster.put(PODS, pod)
+        async with asyncio.timeout(10):
+            await eventually(lambda: cluster.reports["support-0"].restart_count == 4)
+
+
+async def test_a_pod_is_deleted_only_when_its_sidecar_asks():
+    cluster = Cluster()
+    cluster.add_pod(phase="Recovering")
+    async with cluster.operator():
+        await cluster.shows(phase="Recovering")
+        assert cluster.deletions() == []
+        cluster.say(phase="Recovering", replace=True)
+        assert set(await eventually(cluster.deletions)) == {("support-0", 5)}
+
+
+async def test_a_fenced_pod_is_deleted():
+    cluster = Cluster()
+    cluster.add_pod(phase="Fenced")
+    async with cluster.operator():
+        assert set(await eventually(cluster.deletions)) == {("support-0", 5)}
+
+
+async def test_a_pod_that_would_not_be_made_again_is_kept_until_it_would():
+    cluster = Cluster()
+    cluster.add_pod("support-1", phase="Recovering", replace=True)
+    async with cluster.operator():
+        await cluster.tells("until support-0 is ready", "support-1")
+        assert cluster.deletions() == []
+        cluster.put(PODS, world.ready(world.pod("support-0")))
+        await eventually(cluster.deletions)
+
+
+async def test_a_pod_with_no_workload_is_kept():
+    cluster = Cluster()
+    cluster.add_pod()
+    async with cluster.operator():
+        await cluster.shows(phase="Running")
+        cluster.remove(WORKLOADS["StatefulSet"], "support")
+        cluster.say(phase="Recovering", replace=True)
+        await cluster.tells("lost its workload")
+        assert cluster.deletions() == []
+
+
+async def test_a_held_pod_goes_once_its_template_changes_with_its_own_grace():
+    cluster = Cluster()
+    cluster.add_pod(phase="Held", held=True)
+    async with cluster.operator():
+        await cluster.shows(phase="Held")
+        assert cluster.deletions() == []
+        cluster.put(WORKLOADS["StatefulSet"], world.stateful_set("two"))
+        assert set(await eventually(cluster.deletions)) == {("support-0", None)}
+
+
+async def test_a_hand_over_waits_until_the_old_pod_can_save_its_work():
+    cluster = Cluster()
+    cluster.put(WORKLOADS["Deployment"], {"metadata": world.metadata("support")})
+    cluster.put(REPLICA_SETS, world.replica_set("old", 1))
+    cluster.put(REPLICA_SETS, world.replica_set("new", 2))
+    cluster.add_pod("old-a", replica_set="old", store_error="down")
+    async with cluster.operator():
+        await cluster.shows("support", phase="Running")
+        cluster.add_pod("new-a", replica_set="new", phase="Starting", waiting_for="old-a")
+        await cluster.tells("cannot reach the store", "support")
+        assert cluster.get(REPLICA_SETS, "old")["spec"]["replicas"] == 1
+        assert cluster.get(AGENT_STATES, "support")["status"]["pod"] == "old-a"
+
+        cluster.say("old-a")
+        await eventually(lambda: cluster.get(REPLICA_SETS, "old")["spec"]["replicas"] == 0)
+        assert cluster.get(REPLICA_SETS, "new")["spec"]["replicas"] == 1
+
+
+async def test_each_event_is_published_once_across_pods_and_operators():
+    cluster = Cluster()
+    cluster.add_pod(events=[event(1), event(2)], recoveries=2)
+    async with cluster.operator():
+        await cluster.shows(recoveries=2)
+    for expired in cluster.all(EVENTS):
+        cluster.remove(EVENTS, expired["metadata"]["name"])
+
+    async with cluster.operator():
+        cluster.add_pod(uid="next", phase="Starting", history_known=False)
+        assert (await cluster.shows(phase="Starting"))["recoveries"] == 2
+        cluster.say("next", events=[event(1), event(2), event(3)], recoveries=3)
+        await cluster.shows(recoveries=3)
+        cluster.say("next", events=[event(1, "2031-01-01T00:00:00Z")], recoveries=0)  # in another store
+        await cluster.shows(recoveries=0)
+
+    assert [each["message"] for each in cluster.all(EVENTS)] == ["3", "1"]
+
+
+async def test_nothing_is_written_while_nothing_changes_even_by_a_new_operator():
+    cluster = Cluster()
+    cluster.add_pod(events=[event(1)], protected=True)
+    async with cluster.operator():
+        await cluster.shows(phase="Running")
+    cluster.writes.clear()
+    cluster.reports.clear()
+
+    async with cluster.operator():
+        await eventually(lambda: cluster.reports)
+        cluster.add_pod("support-1")
+        await cluster.shows("support-1", phase="Running")
+
+    assert [path for _, path, _ in cluster.writes if "support-0" in path] == []
+
+
+async def test_one_broken_agent_does_not_stop_the_others():
+    cluster = Cluster()
+    garbled = cluster.add_pod("support-2")
+    garbled["metadata"]["annotations"]["rollbackd.io/injection"] = "{"
+    cluster.put(PODS, garbled)
+    cluster.add_pod("support-1")
+    cluster.failing.add(AGENT_STATES.path("team", "support-1"))
+    cluster.add_pod()
+    async with cluster.operator():
+        await cluster.shows(phase="Running")
+        cluster.failing.clear()
+        await cluster.shows("support-1", phase="Running")
+
+
+async def test_a_sidecar_that_refuses_our_signature_is_shown_with_its_reason():
+    cluster = Cluster()
+    pod = cluster.add_pod()
+    pod["status"]["initContainerStatuses"] = [{"name": "rollbackd", "started": True}]
+    cluster.put(PODS, pod)
+    cluster.statuses.clear()
+    async with cluster.operator():
+        assert "not signed for this pod" in (await cluster.shows(phase="Unknown"))["message"]
+
+
+async def test_rollbacks_take_turns_and_succeed_only_once_restored():
+    cluster = Cluster()
+    cluster.add_pod()
+    async with cluster.operator():
+        await cluster.shows(phase="Running")
+        cluster.add_rollback("first")
+        cluster.add_rollback("second", agent=AGENT)
+        await cluster.shows("first", ROLLBACKS, phase="Restoring", checkpoint=3)
+        await cluster.shows("second", ROLLBACKS, phase="Pending", message="Waiting for Rollback first.")
+        assert set(cluster.restores) == {("support-0", "uid-first")}
+
+        cluster.add_pod(uid="next", restored_keys=["uid-first"])
+        await cluster.shows("first", ROLLBACKS, phase="Succeeded", undo=9)
+        await eventually(lambda: ("next", "uid-second") in cluster.restores)
+
+
+async def test_a_rollback_outlasts_an_outage_and_fails_on_a_final_answer():
+    cluster = Cluster()
+    cluster.add_pod()
+    cluster.restore_answer = {"status": 503, "data": {"error": "the store is down"}}
+    cluster.add_rollback("wanted")
+    cluster.add_rollback("stray", agent="nobody")
+    async with cluster.operator():
+        await cluster.shows("stray", ROLLBACKS, phase="Failed")
+        await cluster.shows("wanted", ROLLBACKS, phase="Pending", message="Waiting for the sidecar: the store is down")
+        cluster.restore_answer = {"status": 400, "data": {"error": "there is no checkpoint 3"}}
+        await cluster.shows("wanted", ROLLBACKS, phase="Failed", message="there is no checkpoint 3")

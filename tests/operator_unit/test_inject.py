@@ -1,0 +1,179 @@
+import pytest
+
+from rollbackd.errors import UsageError
+from rollbackd.protocol.pod import Mount, PodConfig
+from rollbackd_operator.admission.workload import Workload
+from rollbackd_operator.injection import injection_of
+from tests.operator_unit.world import SETTINGS, injected, pod, policy
+
+
+def sidecar(result):
+    return result["spec"]["initContainers"][0]
+
+
+def config(result):
+    return PodConfig.model_validate_json(sidecar(result)["env"][0]["value"].replace("$$", "$"))
+
+
+def mount(name, path, **more):
+    return {"name": name, "mountPath": path} | more
+
+
+def named(name, plain=None):
+    plain = plain or pod()
+    plain["metadata"]["annotations"] = {"rollbackd.io/name": name}
+    return plain
+
+
+def test_the_sidecar_goes_first_and_alone_has_the_credentials_and_the_private_folder():
+    init = [{"name": "migrate", "volumeMounts": [mount("data", "/x")]}, {"name": "wait"}]
+    result = injected(pod(initContainers=init))
+
+    assert [each["name"] for each in result["spec"]["initContainers"]] == ["rollbackd", "migrate", "wait"]
+    assert sidecar(result)["envFrom"] == [{"secretRef": {"name": "store"}}]
+    [agent] = result["spec"]["containers"]
+    assert "envFrom" not in agent
+    assert [each["name"] for each in agent["volumeMounts"]] == ["data", "rollbackd-shared"]
+    assert [each["name"] for each in agent["env"]] == ["ROLLBACKD_SOCKET", "ROLLBACKD_HEARTBEAT"]
+    assert injection_of(result).init_containers == ("migrate",)
+
+
+def test_the_policy_is_resolved_and_arms_nothing_by_default():
+    resolved = config(injected()).policy
+    assert (resolved.store.url, resolved.detect.heartbeat_timeout) == ("s3://bucket/agents", None)
+    assert config(injected(resource=policy(detect={"heartbeatTimeout": "5s"}))).policy.detect.heartbeat_timeout == 5
+
+
+def test_an_empty_secret_name_leaves_the_sidecar_to_the_pods_cloud_identity():
+    assert "envFrom" not in sidecar(injected(resource=policy(store={"url": "s3://own", "secretName": ""})))
+
+
+def test_dollars_are_hidden_from_the_kubelet():
+    result = injected(resource=policy(state={"paths": ["/data"], "exclude": ["$(AWS_SECRET_ACCESS_KEY)"]}))
+    assert '"$$(AWS_SECRET_ACCESS_KEY)"' in sidecar(result)["env"][0]["value"]
+
+
+def test_injecting_twice_changes_nothing():
+    settings = SETTINGS.model_copy(update={"image_pull_secrets": ("registry",)})
+    once = injected(settings=settings)
+    assert once["spec"]["imagePullSecrets"] == [{"name": "registry"}]
+    assert injected(once, settings=settings) == once
+
+
+def test_a_copy_of_an_injected_pod_does_not_keep_the_originals_name():
+    copied = injected()
+    copied["metadata"]["name"] = "support-1"
+    assert config(injected(copied)).name == "team/statefulset/support/1"
+
+
+def test_each_volume_is_mounted_once_at_its_root_and_other_mounts_are_not_state():
+    mounts = [
+        mount("data", "/data/", subPath="a"),
+        mount("data", "/data/more", subPath="b"),
+        mount("claim", "/data/claim"),
+        mount("settings", "/data/settings"),
+        mount("models", "/data/models", readOnly=True),
+        mount("models", "/database"),
+    ]
+    volumes = [{"name": name, "emptyDir": {}} for name in ("data", "claim", "models")]
+    result = injected(
+        pod(container={"volumeMounts": mounts}, volumes=[*volumes, {"name": "settings", "configMap": {}}])
+    )
+
+    assert config(result).mounts == (
+        Mount(path="/data", source="/rollbackd/volumes/data", sub_path="a"),
+        Mount(path="/data/claim", source="/rollbackd/volumes/claim"),
+        Mount(path="/data/models", source=None),
+        Mount(path="/data/more", source="/rollbackd/volumes/data", sub_path="b"),
+        Mount(path="/data/settings", source=None),
+    )
+    assert sidecar(result)["volumeMounts"][2:] == [
+        mount(name, f"/rollbackd/volumes/{name}") for name in ("claim", "data")
+    ]
+
+
+def test_our_own_folder_is_not_state_when_a_state_path_is_around_it():
+    plain = pod(container={"volumeMounts": [mount("data", "/var")]})
+    result = injected(plain, policy(state={"paths": ["/var"]}))
+    assert Mount(path="/var/run/rollbackd", source=None) in config(result).mounts
+
+
+def test_the_agent_is_the_container_that_mounts_the_state():
+    plain = pod()
+    plain["spec"]["containers"].insert(0, {"name": "proxy"})
+    result = injected(plain)
+    assert injection_of(result).container == "agent"
+    assert result["spec"]["containers"][0] == {"name": "proxy"}
+
+
+def test_the_sidecar_runs_as_the_agents_user_or_else_as_a_narrow_root():
+    plain = pod(container={"securityContext": {"runAsUser": 7}}, securityContext={"runAsUser": 5, "runAsGroup": 6})
+    same, root = sidecar(injected(plain))["securityContext"], sidecar(injected())["securityContext"]
+
+    assert (same["runAsUser"], same["runAsGroup"], same["capabilities"]) == (7, 6, {"drop": ["ALL"]})
+    assert (root["runAsUser"], root["capabilities"]["add"]) == (0, ["CHOWN", "DAC_OVERRIDE", "FOWNER"])
+
+
+@pytest.mark.parametrize(
+    ("change", "same"),
+    [
+        ({"image": "agent:2"}, False),
+        ({"command": ["run"]}, False),
+        ({"args": ["--fast"]}, False),
+        ({"env": [{"name": "A", "value": "1"}]}, False),
+        ({"resources": {"limits": {"memory": "1Gi"}}}, True),
+    ],
+)
+def test_the_revision_follows_the_image_command_and_environment(change, same):
+    assert (config(injected(pod(container=change))).revision == config(injected()).revision) == same
+
+
+@pytest.mark.parametrize(
+    ("plain", "workload", "agent", "state"),
+    [
+        (pod("a-2"), Workload("StatefulSet", "team", "a", 3), "team/statefulset/a/2", "a-2"),
+        (pod(), Workload("Deployment", "team", "a", 1), "team/deployment/a", "a"),
+        (pod(), Workload("Deployment", "team", "a-2", 1), "team/deployment/a-2", "a-2.deployment"),
+        (named("moved"), Workload("Deployment", "team", "a", 1), "moved", "a"),
+        (named("moved/{index}", pod("a-2")), Workload("StatefulSet", "team", "a", 3), "moved/2", "a-2"),
+    ],
+)
+def test_names(plain, workload, agent, state):
+    injection = injection_of(injected(plain, workload=workload))
+    assert (injection.agent, injection.agent_state) == (agent, state)
+
+
+TWINS = [pod()["spec"]["containers"][0] | {"name": name} for name in ("a", "b")]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ({"resource": policy(state={"paths": ["/data2"]})}, "/data2 is outside every volume.*Mount an emptyDir"),
+        ({"resource": policy(state={"paths": ["/data/../etc"]})}, "/etc is outside every volume"),
+        ({"resource": policy(state={"paths": ["data"]})}, "Write the absolute path"),
+        ({"resource": policy(state={"paths": []})}, "state.paths is empty"),
+        ({"resource": policy(state={"paths": ["/data", "/data/a"]})}, "already covers"),
+        ({"resource": policy(store={"url": "/backups"})}, "must be s3://"),
+        ({"resource": policy(checkpoint={"interval": "often"})}, "RollbackPolicy support: checkpoint.interval"),
+        ({"resource": policy(container="main")}, "no container main.*one of agent"),
+        ({"plain": pod(containers=TWINS)}, "several containers mount the state"),
+        ({"plain": pod(volumes=[{"name": "data", "configMap": {}}])}, "cannot write"),
+        ({"plain": pod(volumes=[{"name": "data", "persistentVolumeClaim": {"readOnly": True}}])}, "cannot write"),
+        ({"plain": pod(container={"volumeMounts": [mount("data", "/data", subPathExpr="$(A)")]})}, "Use subPath"),
+        ({"plain": pod(securityContext={"runAsNonRoot": True})}, "Set securityContext.runAsUser"),
+        ({"plain": pod(shareProcessNamespace=True)}, "shareProcessNamespace would let.*Remove it"),
+        ({"plain": pod(hostPID=True)}, "hostPID would let"),
+        ({"plain": pod(container={"name": "rollbackd"})}, "Rename that container"),
+        ({"plain": pod(container={"ports": [{"containerPort": 9797}]})}, "another port"),
+        ({"plain": pod(container={"volumeMounts": [mount("rollbackd-private", "/x")]})}, "Rename that volume"),
+        ({"plain": named("a b")}, "cannot be an agent's name"),
+        ({"plain": named("one"), "workload": Workload("StatefulSet", "team", "a", 2)}, "Put {index} in it"),
+        ({"workload": Workload("Deployment", "team", "a", 2)}, "Set replicas to 1"),
+        ({"settings": SETTINGS.model_copy(update={"store_secret_namespaces": ("x",)})}, "agentNamespaces"),
+        ({"settings": SETTINGS.model_copy(update={"store_url": None})}, "Set store.url"),
+    ],
+)
+def test_a_refusal_says_what_to_change(arguments, advice):
+    with pytest.raises(UsageError, match=advice):
+        injected(**arguments)

@@ -1,0 +1,62 @@
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+
+from rollbackd_operator.kube import client, mirror
+from rollbackd_operator.kube.objects import PODS
+from tests.operator_unit.world import ApiServer, eventually, pod
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(mirror, "RETRY_DELAY", 0.01)
+
+
+@asynccontextmanager
+async def mirrored(server):
+    async with server.kube() as kube:
+        pods = mirror.Mirror(kube, PODS)
+        task = asyncio.create_task(pods.run())
+        await pods.current.wait()
+        yield pods
+        task.cancel()
+
+
+async def test_a_list_is_read_page_by_page(monkeypatch):
+    monkeypatch.setattr(client, "PAGE_SIZE", 2)
+    server = ApiServer()
+    for index in range(5):
+        server.put(PODS, pod(f"a-{index}"))
+    async with mirrored(server) as pods:
+        assert len(pods.objects) == 5
+
+
+async def test_after_410_a_fresh_list_finds_what_was_missed():
+    server, changed = ApiServer(), set()
+    server.put(PODS, pod("gone"))
+    async with mirrored(server) as pods:
+        pods.on_change(changed.add)
+        server.remove(PODS, "gone")
+        server.put(PODS, pod("new"))
+        server.forget_changes()
+
+        await eventually(lambda: list(pods.objects) == [("team", "new")])
+        assert (server.lists, changed) == (2, {("team", "gone"), ("team", "new")})
+
+
+async def test_a_watch_that_the_server_never_ends_is_given_up(monkeypatch):
+    monkeypatch.setattr(client, "WATCH_SECONDS", 0)
+    monkeypatch.setattr(client, "CALL_TIMEOUT", 0.2)
+    server = ApiServer()
+    async with mirrored(server):
+        await eventually(lambda: server.lists > 1)
+
+
+async def test_an_object_that_breaks_a_listener_does_not_stop_the_watch():
+    server = ApiServer()
+    async with mirrored(server) as pods:
+        pods.on_change(lambda key: 1 / 0)
+        server.put(PODS, pod("a"))
+        server.put(PODS, pod("b"))
+        await eventually(lambda: len(pods.objects) == 2)
