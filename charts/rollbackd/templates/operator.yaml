@@ -1,0 +1,90 @@
+{{- $name := include "rollbackd.operator" . }}
+{{- $secretNamespaces := include "rollbackd.secretNamespaces" . }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "rollbackd.labels" . | nindent 4 }}
+spec:
+  selector:
+    {{- include "rollbackd.labels" . | nindent 4 }}
+    rollbackd.io/component: operator
+  ports:
+    - {name: webhook, port: 443, targetPort: webhook}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "rollbackd.labels" . | nindent 4 }}
+spec:
+  # Two overlap during an upgrade, which keeps the webhook up. Everything that they do is safe to do twice.
+  replicas: 1
+  selector:
+    matchLabels:
+      {{- include "rollbackd.labels" . | nindent 6 }}
+      rollbackd.io/component: operator
+  template:
+    metadata:
+      labels:
+        {{- include "rollbackd.labels" . | nindent 8 }}
+        rollbackd.io/component: operator
+    spec:
+      serviceAccountName: {{ $name }}
+      enableServiceLinks: false
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ quote . }}
+        {{- end }}
+      {{- end }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: operator
+          image: {{ include "rollbackd.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [rollbackd, operator]
+          env:
+            {{- range $setting, $value := dict
+              "NAMESPACE" .Release.Namespace
+              "NAME" $name
+              "IMAGE" (include "rollbackd.image" .)
+              "IMAGE_PULL_POLICY" .Values.image.pullPolicy
+              "IMAGE_PULL_SECRETS" (toJson (.Values.image.pullSecrets | default list))
+              "SIDECAR_RESOURCES" (toJson (.Values.sidecar.resources | default dict))
+              "STORE_URL" (include "rollbackd.storeUrl" .)
+              "STORE_SECRET" (empty $secretNamespaces | ternary .Values.store.secretName (include "rollbackd.store" .))
+              "STORE_SECRET_NAMESPACES" $secretNamespaces }}
+            {{- if $value }}
+            - name: ROLLBACKD_OPERATOR_{{ $setting }}
+              value: {{ quote $value }}
+            {{- end }}
+            {{- end }}
+          ports:
+            - {name: webhook, containerPort: 9443}
+          startupProbe:
+            httpGet: {path: /readyz, port: webhook, scheme: HTTPS}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: {path: /healthz, port: webhook, scheme: HTTPS}
+            periodSeconds: 20
+            timeoutSeconds: 5
+          lifecycle:
+            # The API server goes on calling for a moment after the pod has left the Service.
+            preStop:
+              exec: {command: [sleep, "2"]}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext: {{- include "rollbackd.containerSecurity" . | nindent 12 }}
+          resources: {{- toYaml .Values.operator.resources | nindent 12 }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: tmp, emptyDir: {medium: Memory}}

@@ -1,0 +1,25 @@
+{{- if .Values.prometheusRule.enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ include "rollbackd.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- merge (dict) (.Values.prometheusRule.labels | default dict) (include "rollbackd.labels" . | fromYaml) | toYaml | nindent 4 }}
+spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- if .Values.podMonitor.enabled }}
+---
+# Pods are scraped directly, since a held one is unready and in no Service.
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "rollbackd.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- merge (dict) (.Values.podMonitor.labels | default dict) (include "rollbackd.labels" . | fromYaml) | toYaml | nindent 4 }}
+spec:
+  namespaceSelector: {any: true}
+  selector:
+    matchLabels: {rollbackd.io/injected: "true"}
+  podMetricsEndpoints:
+    - {port: rollbackd, path: /metrics, filterRunning: false}
+{{- end }}
