@@ -7,17 +7,16 @@ from rollbackd_operator.agents.rules import awaited_pod, blocks_rollout, is_outd
 from tests.operator_unit.world import CREATED, pod, ready, replica_set, stateful_set
 
 NOW = datetime.fromisoformat(CREATED) + timedelta(seconds=10)
-STARTED = pod() | {"status": {"initContainerStatuses": [{"name": "rollbackd", "started": True}]}}
 
 
 @pytest.mark.parametrize(
     ("which", "fields", "blocks"),
     [
         (pod(), {"phase": "Held"}, True),
-        (STARTED, {"phase": "Running", "held": True}, True),
-        (ready(pod()), {"phase": "Running", "held": True}, False),
+        (pod(), {"phase": "Recovering", "held": True, "started": True}, True),
+        (ready(pod()), {"phase": "Recovering", "held": True, "started": True}, False),
         (pod(), {"phase": "Recovering"}, True),
-        (STARTED, {"phase": "Recovering", "held": True}, False),
+        (pod(), {"phase": "Recovering", "started": True}, False),
         (pod(), {"phase": "Held", "store_error": "down"}, False),
         (pod(), {"phase": "Starting"}, False),
     ],

@@ -24,7 +24,7 @@ SETTINGS = Settings(
     store_secret_namespaces=("team",),
 )
 STATEFUL_SET = Workload("StatefulSet", "team", "support", 1)
-CREATED = "2030-01-01T00:00:00Z"
+CREATED = "2020-01-01T00:00:00Z"
 
 
 def metadata(name, **more):

@@ -48,8 +48,8 @@ class Rollbacks:
         if ahead := self._ahead_of(rollback, agent):
             return {"message": f"Waiting for Rollback {ahead}."}
         link = speaker(self.links.of(agent))
-        if link and link.status and rollback["metadata"]["uid"] in link.status.restored_keys:
-            return await self._ask(link, rollback) if _number(rollback) is None else _succeeded(rollback["status"])
+        if link and link.status and rollback["metadata"]["uid"] in link.status.restored_keys and _numbers(rollback):
+            return _succeeded(_numbers(rollback))
         if link is None or link.status is None or link.status.replace or is_terminating(link.pod):
             return {"message": f"Waiting for the agent's next pod. See kubectl describe agentstate {agent[1]}."}
         return await self._ask(link, rollback)
@@ -63,10 +63,12 @@ class Rollbacks:
             return {"phase": "Failed", "message": str(error)[:MAX_TEXT]}
         except Unanswered as error:
             return {"message": f"Waiting for the sidecar: {error}"[:MAX_TEXT]}
-        numbers = {"checkpoint": answer.checkpoint} | ({} if answer.undo is None else {"undo": answer.undo})
+        # Only the first answer knows both numbers.
+        numbers = _numbers(rollback) or answer.model_dump(include={"checkpoint", "undo"}, exclude_none=True)
         if answer.done:
             return numbers | _succeeded(numbers)
-        return numbers | {"phase": "Restoring", "message": f"Restoring checkpoint {answer.checkpoint} in a new pod."}
+        message = f"Restoring checkpoint {numbers['checkpoint']} in a new pod."
+        return numbers | {"phase": "Restoring", "message": message}
 
     async def _finish(self, rollback: Object, status: Object) -> None:
         now, phase, message = datetime.now(UTC), status["phase"], status["message"]
@@ -81,12 +83,11 @@ class Rollbacks:
         namespace, name = key_of(rollback)[0], rollback["spec"]["agent"]
         if (namespace, name) in self.states.objects or self.links.of((namespace, name)):
             return namespace, name
-        named = [
-            key
-            for key, state in self.states.objects.items()
-            if key[0] == namespace and dig(state, "status", "agent") == name
-        ]
-        return max(named, key=lambda key: len(self.links.of(key)), default=None)
+        for agent in self.links.agents_in(namespace):
+            if any(link.injection.agent == name for link in self.links.of(agent)):
+                return agent
+        stopped = (key for key, state in self.states.objects.items() if dig(state, "status", "agent") == name)
+        return next((key for key in stopped if key[0] == namespace), None)
 
     def _ahead_of(self, rollback: Object, agent: Key) -> str | None:
         """One at a time for each agent, so that none replaces another's decision before it is carried out."""
@@ -101,13 +102,12 @@ def _is_finished(rollback: Object) -> bool:
     return dig(rollback, "status", "phase") in FINISHED
 
 
-def _number(rollback: Object) -> int | None:
-    number: int | None = dig(rollback, "status", "checkpoint")
-    return number
+def _numbers(rollback: Object) -> Object:
+    return {name: number for name, number in rollback.get("status", {}).items() if name in ("checkpoint", "undo")}
 
 
 def _turn(rollback: Object) -> tuple[bool, str, str]:
-    return _number(rollback) is None, rollback["metadata"]["creationTimestamp"], rollback["metadata"]["name"]
+    return not _numbers(rollback), rollback["metadata"]["creationTimestamp"], rollback["metadata"]["name"]
 
 
 def _succeeded(numbers: Object) -> Object:

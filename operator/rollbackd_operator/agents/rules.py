@@ -4,23 +4,18 @@ from datetime import datetime, timedelta
 
 from rollbackd.protocol.status import Status
 from rollbackd_operator.admission.workload import ordinal
-from rollbackd_operator.agents.report import container_status
-from rollbackd_operator.injection import SIDECAR
 from rollbackd_operator.kube.objects import Object, controller_of, dig, is_deleted, true_condition
 
 
 def blocks_rollout(pod: Object, status: Status) -> bool:
     """Whether we keep this pod unready, so that a StatefulSet would wait for it before updating it.
 
-    A pod that is saving its failed state does not count, nor one that cannot reach the store: its emptyDir may
-    hold the only copy.
+    That is a hold, one of its plain starts, or the delay before a try. A pod that cannot reach the store does not
+    count, since its emptyDir may hold the only copy of its work.
     """
     if true_condition(pod, "Ready") or status.store_error:
         return False
-    held_back = not container_status(pod, SIDECAR).get("started") and not true_condition(pod, "Initialized")
-    if status.phase == "Recovering":
-        return held_back
-    return status.phase == "Held" or status.held
+    return status.held or status.phase == "Held" or (status.phase == "Recovering" and not status.started)
 
 
 def is_outdated(pod: Object, stateful_set: Object) -> bool:
