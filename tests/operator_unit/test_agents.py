@@ -156,6 +156,21 @@ async def test_a_pod_with_no_workload_is_kept():
         assert cluster.deletions() == []
 
 
+async def test_a_pod_whose_successor_would_be_refused_is_kept():
+    cluster = Cluster()
+    cluster.remove(POLICIES, "support")
+    cluster.put(WORKLOADS["Deployment"], {"metadata": world.metadata("support")})
+    cluster.put(REPLICA_SETS, world.replica_set("only", 1, replicas=2))
+    cluster.add_pod("only-a", replica_set="only", phase="Recovering", replace=True)
+    async with cluster.operator():
+        await cluster.tells("RollbackPolicy support is gone", "support")
+        cluster.put(POLICIES, world.policy())
+        await cluster.tells("several replicas", "support")
+        assert cluster.deletions() == []
+        cluster.put(REPLICA_SETS, world.replica_set("only", 1))
+        await eventually(cluster.deletions)
+
+
 async def test_a_held_pod_goes_once_its_template_changes_with_its_own_grace():
     cluster = Cluster()
     cluster.add_pod(phase="Held", held=True)

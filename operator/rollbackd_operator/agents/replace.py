@@ -26,12 +26,15 @@ class Outcome:
     """The answer rests on objects that are not watched."""
 
 
-async def tend(kube: Kube, link: Link, others: list[Link]) -> Outcome:
+async def tend(kube: Kube, link: Link, others: list[Link], policy_usable: bool) -> Outcome:
     status, name = link.status, link.pod["metadata"]["name"]
     if status is None or is_terminating(link.pod):
         return Outcome()
     if status.phase == "Fenced":
         return await _delete(kube, link, GRACE, Outcome("PodFenced", f"Deleted pod {name}: another has taken over."))
+    if status.replace and not policy_usable:
+        # The next pod would be refused or, if a selector chose this one, start with no sidecar and no restore.
+        return _blocked(name, f"RollbackPolicy {link.injection.policy} is gone or wrong. Mend it, or delete the pod")
     if status.replace:
         return await _replace(kube, link)
     if status.waiting_for and link.injection.workload_kind == "Deployment":
@@ -93,7 +96,8 @@ async def _obstacle(kube: Kube, pod: Object, controller: Object | None) -> str |
     if controller is None:
         return "it has lost its workload, so nothing would make it again. Create the workload again"
     if controller["kind"] != "StatefulSet":
-        return None
+        several = controller["spec"]["replicas"] > 1
+        return "its Deployment has several replicas, so a new pod would be refused. Scale it to 1" if several else None
     labels = dig(controller, "spec", "selector", "matchLabels") or {}
     selector = ",".join(f"{label}={value}" for label, value in labels.items())
     siblings, _ = await kube.list(PODS, key_of(pod)[0], labelSelector=selector)

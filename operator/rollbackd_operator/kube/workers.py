@@ -50,7 +50,7 @@ class Workers:
 
 
 def _log_failure(name: str, error: Exception) -> None:
-    if isinstance(error, ApiError) and error.code == 409:
+    if isinstance(error, ApiError) and error.code in (404, 409):
         log.debug("%s: acted on an old copy: %s", name, error)
     else:
         log.warning("%s: will try again: %s", name, error, exc_info=not isinstance(error, RollbackdError))
