@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PYTEST := $(BIN)/pytest --numprocesses 4 --dist worksteal
 
-.PHONY: demo test lint format test-cluster
+.PHONY: demo test test-slow test-full lint format test-cluster
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -17,7 +18,12 @@ demo: $(READY)
 	@$(BIN)/rollbackd demo
 
 test: $(READY)-dev
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(READY)-dev
+	$(PYTEST) -m slow
+
+test-full: test test-slow
 
 lint: $(READY)-dev
 	$(BIN)/ruff check .

@@ -1,4 +1,12 @@
+import itertools
 import os
+import secrets
+from contextlib import ExitStack, closing
+
+import pytest
+
+from tests.parts import s3
+from tests.parts.bench import Bench
 
 # No test may reach a real account, a metadata address or a telemetry service, whatever the machine's settings.
 for variable in [name for name in os.environ if name.startswith(("AWS_", "ROLLBACKD_", "LANGSMITH_", "LANGCHAIN_"))]:
@@ -12,4 +20,60 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     LANGSMITH_TRACING="false",
+    NO_PROXY="127.0.0.1",
 )
+
+
+def pytest_terminal_summary(terminalreporter):
+    server = "SeaweedFS" if s3.WEED else "moto's server, because SeaweedFS's `weed` is not on the PATH"
+    terminalreporter.write_line(f"S3 tests use {server}.")
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory):
+    with s3.s3_server(tmp_path_factory.mktemp("s3")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def s3_url(s3_endpoint, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
+    return f"s3://{s3.BUCKET}/{secrets.token_hex(6)}"
+
+
+@pytest.fixture
+def proxy(s3_url, s3_endpoint, monkeypatch):
+    """From here on, `s3_url` is reached through it."""
+    with s3.Proxy(s3_endpoint) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy
+        proxy.shutdown()
+
+
+@pytest.fixture(params=["folder", "s3"])
+def any_url(request, tmp_path):
+    return request.getfixturevalue("s3_url") if request.param == "s3" else str(tmp_path / "store")
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "root").mkdir()
+    return tmp_path / "root"
+
+
+@pytest.fixture
+def benches(tmp_path, store):
+    """Makes agents that share a name and, by default, a store in a folder."""
+    with ExitStack() as stack:
+        numbers = itertools.count()
+        yield lambda url=store, kind=Bench: stack.enter_context(closing(kind(tmp_path / str(next(numbers)), url)))
+
+
+@pytest.fixture
+def bench(benches):
+    return benches()

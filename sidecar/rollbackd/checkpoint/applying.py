@@ -5,7 +5,7 @@ import os
 import stat
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rollbackd.checkpoint.errors import StateError
 from rollbackd.checkpoint.plan import Plan
@@ -63,7 +63,7 @@ class Applier:
     def _put(self, folder: int, path: str) -> None:
         name = name_of(path)
         if path in self._plan.folders:
-            if not os.access(name, os.F_OK, dir_fd=folder):
+            with suppress(FileExistsError):
                 os.mkdir(name, 0o700, dir_fd=folder)
         elif link := self._plan.symlinks.get(path):
             os.symlink(link.link or "", name, dir_fd=folder)
@@ -105,7 +105,7 @@ class Applier:
     def _check_writable(self, path: str) -> None:
         try:
             with self._volume.folder(path) as folder:
-                if self._uid in (0, os.fstat(folder).st_uid) or os.access(".", os.W_OK, dir_fd=folder):
+                if self._uid in (0, os.fstat(folder).st_uid) or _may_write(folder):
                     return
         except (FileNotFoundError, NotADirectoryError):
             return
@@ -118,7 +118,7 @@ class Applier:
     def _writable(self, path: str) -> Iterator[int]:
         with self._volume.folder(path) as folder:
             mode = stat.S_IMODE(os.fstat(folder).st_mode)
-            read_only = not os.access(".", os.W_OK, dir_fd=folder, effective_ids=True)
+            read_only = not _may_write(folder)
             if read_only:
                 os.fchmod(folder, mode | stat.S_IRWXU)
             yield folder
@@ -132,6 +132,10 @@ def _by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
     for path in paths:
         folders[parent_of(path)].append(path)
     return folders
+
+
+def _may_write(folder: int) -> bool:
+    return os.access(".", os.W_OK, dir_fd=folder, effective_ids=True)
 
 
 def _remove(folder: int, name: str) -> None:

@@ -57,7 +57,8 @@ def print_history(checkpoints: Sequence[CheckpointInfo]) -> None:
             "per-file": c.consistency == "per-file",
             f'"{c.label}"': c.label,
         }
-        verdict = Text(c.verdict, _STYLES.get(c.verdict, ""))
+        # A failed state is no candidate for a rollback, unless the agent goes on to work from it.
+        verdict = Text("-" if (c.kind, c.verdict) == ("failed", "candidate") else c.verdict, _STYLES.get(c.verdict, ""))
         shown = ", ".join(note for note, applies in notes.items() if applies)
         table.add_row(str(c.number), c.sha256[:8], _local(c.time), c.kind, verdict, decimal(c.size), shown)
     _print(table)

@@ -35,8 +35,8 @@ class Incident:
     resumed: bool = False
     tries: list[Decision] = field(default_factory=list)
     marked: set[int] = field(default_factory=set)
-    worked: int | None = None
-    """The state that was working when the failed one was tried again."""
+    worked: list[int] = field(default_factory=list)
+    """While the failed state is tried again: the state that was working, then its newest good ancestor."""
 
 
 @dataclass
@@ -147,12 +147,21 @@ class History:
             if decision.action in ("rollback", "return"):
                 self.last_rollback = restore.time
             if self.incident:
-                self.incident.worked = self.head if decision.action == "retest" else None
+                self.incident.worked = self._worked(self.incident, decision)
             if decision.key:
                 self.restored_keys.append(decision.key)
         self.head, self.pending = restore.checkpoint, None
         self.volumes = restore.volumes
         self.damaged.discard(restore.checkpoint)
+
+    def _worked(self, incident: Incident, decision: Decision) -> list[int]:
+        if decision.action == "return":
+            return [number for number in incident.worked if number != decision.checkpoint]
+        if decision.action != "retest":
+            return []
+        # Being stopped in the middle of a turn may itself have ruined head.
+        good = self.last_good()
+        return list(dict.fromkeys(filter(None, (self.head, good and good.number))))
 
     def _drop_pending(self) -> None:
         """A restore that was never carried out is no try, so its checkpoint is not blamed for what follows."""

@@ -28,8 +28,8 @@ def decide(history: History, policy: RecoverPolicy, now: float, jitter: float = 
 
     if history.held:
         return decision(action="hold", start_at=retry_at, reason="a plain start failed again")
-    if incident.worked and incident.worked not in history.damaged:
-        return decision(action="return", checkpoint=incident.worked, reason="the failed state failed again")
+    if worked := [number for number in incident.worked if number not in history.damaged]:
+        return decision(action="return", checkpoint=worked[0], reason="the state tried since then failed")
     if action == "hold":
         return decision(action="hold", start_at=retry_at, reason=f"recover.actions.{cause} is hold")
     if action == "ignore":

@@ -1,0 +1,163 @@
+"""One agent's folders and processes, as a user has them."""
+
+import http.client
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from contextlib import closing
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from rollbackd.journal.reader import JournalReader
+from rollbackd.store.agents import AgentStore, open_store
+from tests.parts.files import write
+from tests.parts.ports import free_port
+from tests.parts.waiting import until
+
+ROLLBACKD = [sys.executable, "-m", "rollbackd"]
+AGENT = [sys.executable, "-I", "-S", str(Path(__file__).with_name("agent.py"))]
+QUICK = {"checkpoint": {"interval": 0.2, "confirmAfter": 1}, "recover": {"delay": 0.05, "maxDelay": 0.2}}
+NEVER = "1d"
+
+
+def rollbackd(*args, code=0, **options):
+    result = subprocess.run([*ROLLBACKD, *map(str, args)], capture_output=True, text=True, timeout=120, **options)
+    assert "Traceback" not in result.stderr, result.stderr
+    assert result.returncode == code, result.stdout + result.stderr
+    return result
+
+
+def quick(**sections):
+    return {name: QUICK.get(name, {}) | sections.get(name, {}) for name in QUICK | sections}
+
+
+def post(path, route, body=b"", method="POST"):
+    with closing(http.client.HTTPConnection("sidecar")) as connection:
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.connect(str(path))
+        connection.request(method, route, body)
+        response = connection.getresponse()
+        return response.status, json.loads(response.read())
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return state.strip()[:1] not in ("", "Z")
+
+
+class Bench:
+    ROLLBACKD = ROLLBACKD
+
+    def __init__(self, folder, url):
+        self.folder, self.url = folder, str(url)
+        self.state, self.control, self.log = folder / "state", folder / "control", folder / "log"
+        self.state.mkdir(parents=True)
+        self.control.mkdir()
+        self.port = free_port()
+        self.processes = []
+
+    @staticmethod
+    def environment(more):
+        return os.environ | (more or {})
+
+    def spawn(self, command, env=None):
+        with self.log.open("a") as log:
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=self.environment(env)
+            )
+        self.processes.append(process)
+        return process
+
+    def run(self, heartbeat="file", extra=(), **sections):
+        (self.folder / "policy.yaml").write_text(json.dumps(quick(**sections)))
+        flags = ["--config", self.folder / "policy.yaml", "--listen", f"127.0.0.1:{self.port}", *self.flags]
+        return self.spawn([*ROLLBACKD, "run", *flags, "--", *AGENT, self.state, self.control, heartbeat, *extra])
+
+    @property
+    def flags(self):
+        return ["--state", self.state, "--store", self.url, "--name", "agent"]
+
+    def command(self, *args, code=0):
+        return rollbackd(*args, *self.flags, code=code)
+
+    def json(self, *args):
+        return json.loads(self.command(*args, "--json").stdout)
+
+    def write(self, **files):
+        write(self.state, files)
+
+    def starts(self):
+        path = self.control / "starts"
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+    def started(self, count=1):
+        return until(lambda: self.starts()[count - 1 :], f"start {count}")[0]
+
+    def kill_agent(self):
+        os.kill(self.starts()[-1]["pid"], signal.SIGKILL)
+
+    def outlast(self, timeout):
+        """For a scenario in which something must last longer than one of the policy's timeouts."""
+        time.sleep(timeout)
+
+    def history(self):
+        journal = JournalReader(AgentStore(open_store(self.url), "agent"))
+        journal.catch_up()
+        return journal.history
+
+    def until(self, condition, what=""):
+        """Waits for something to be true of the stored history, and returns that history."""
+        journal = JournalReader(AgentStore(open_store(self.url), "agent"))
+        until(lambda: journal.catch_up() or (not journal.faults and condition(journal.history)), what)
+        return journal.history
+
+    def checkpoint(self):
+        status, answer = post(self.started()["socket"], "/v1/checkpoints")
+        assert status == 200, answer
+        return answer["number"]
+
+    def good(self, **files):
+        """Writes the files, and waits until a checkpoint of them is good."""
+        self.started()
+        self.write(**files)
+        number = self.checkpoint()
+        self.until(lambda history: number in history.good, f"checkpoint {number} to be good")
+        return number
+
+    def recovered(self):
+        return self.until(lambda history: history.recoveries and not history.incident and not history.decision)
+
+    def get(self, route):
+        try:
+            with urllib.request.urlopen(f"http://127.0.0.1:{self.port}{route}", timeout=30) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+        except OSError:
+            return None, ""
+
+    def probe(self, route):
+        return self.get(route)[0]
+
+    def metric(self, name, **labels):
+        samples = (s for family in text_string_to_metric_families(self.get("/metrics")[1]) for s in family.samples)
+        wanted = {"agent": "agent", **labels}
+        return next((s.value for s in samples if s.name == f"rollbackd_{name}" and s.labels == wanted), None)
+
+    def logged(self, text):
+        until(lambda: text in self.log.read_text(), repr(text))
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+        if self.log.exists():
+            print(log := self.log.read_text())
+            assert "Traceback" not in log

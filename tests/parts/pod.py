@@ -1,0 +1,97 @@
+"""A real sidecar process and a real agent, with the test in the place of the kubelet and the operator."""
+
+import json
+import secrets
+import shutil
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+from rollbackd.protocol.signing import Signer
+from tests.parts.bench import AGENT, Bench, quick, rollbackd
+from tests.parts.waiting import until
+
+SIGNER = Signer(secrets.token_bytes(32))
+
+
+class Pod(Bench):
+    def __init__(self, folder, url):
+        super().__init__(folder, url)
+        self.uid, self.report, self.env = secrets.token_hex(6), {}, {}
+        self.private, self.shared = (Path(tempfile.mkdtemp(dir="/tmp")) for _ in range(2))  # short, for sockets
+        self.sidecar = self.agent = None
+
+    def start_sidecar(self, revision="1", **sections):
+        policy = quick(**sections) | {"store": {"url": self.url}}
+        policy["state"] = policy.get("state", {}) | {"paths": ["/data"]}
+        config = {"name": "agent", "revision": revision, "policy": policy, "publicKey": SIGNER.public_key}
+        config |= {"mounts": [{"path": "/data", "source": str(self.state)}], "host": "127.0.0.1", "port": self.port}
+        config |= {"privateFolder": str(self.private), "sharedFolder": str(self.shared)}
+        self.env = {"ROLLBACKD_POD": json.dumps(config), "ROLLBACKD_POD_UID": self.uid}
+        self.restart_sidecar()
+        return self
+
+    def restart_sidecar(self):
+        if self.sidecar:
+            self.sidecar.kill()
+            self.sidecar.wait()
+        self.sidecar = self.spawn([*self.ROLLBACKD, "sidecar"], self.env)
+        until(lambda: self.probe("/healthz") == 200, "the sidecar")
+
+    def start_agent(self, heartbeat="file"):
+        until(lambda: self.probe("/startupz") == 200, "the startup probe")
+        count = len(self.starts())
+        env = {"ROLLBACKD_SOCKET": f"{self.shared}/agent.sock", "ROLLBACKD_HEARTBEAT": f"{self.shared}/heartbeat"}
+        self.agent = self.spawn([*AGENT, self.state, self.control, heartbeat], env)
+        self.report |= {"running": True, "restartCount": count}
+        self.sync()
+        return self.started(count + 1)["files"]
+
+    def report_exit(self, **more):
+        exited = {"container": "agent", "restartCount": self.report["restartCount"], "code": self.agent.wait()}
+        self.report |= {"running": False, "exit": exited | {"time": time.time()} | more}
+        self.sync()
+
+    def crash_twice(self):
+        self.write(poison="crash")
+        self.report_exit()
+        self.status_until(lambda status: status["recoveries"])
+        self.start_agent()
+        self.report_exit()
+
+    def delete(self):
+        (self.private / "draining").touch()
+        for process in filter(None, (self.agent, self.sidecar)):
+            process.terminate()
+            code = process.wait()
+        return code
+
+    def call(self, route, message, uid=None):
+        body = json.dumps(message).encode()
+        headers = SIGNER.headers(uid or self.uid, route, body, time.time())
+        request = urllib.request.Request(f"http://127.0.0.1:{self.port}{route}", body, headers)
+        try:
+            with urllib.request.urlopen(request, timeout=60) as response:
+                return response.status, json.load(response)
+        except urllib.error.HTTPError as error:
+            return error.code, json.load(error)
+
+    def sync(self):
+        code, answer = self.call("/v1/sync", {"report": self.report})
+        assert code == 200, answer
+        return answer["status"]
+
+    def status_until(self, condition):
+        return until(lambda: condition(status := self.sync()) and status, "the status")
+
+    def command(self, *args, code=0):
+        return rollbackd(*args, code=code, env=self.environment(self.env))
+
+    def close(self):
+        try:
+            super().close()
+        finally:
+            shutil.rmtree(self.private)
+            shutil.rmtree(self.shared)

@@ -1,0 +1,140 @@
+"""A real S3 server on loopback, and a proxy in front of it that fails on request."""
+
+import http.client
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from contextlib import closing, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from tests.parts.ports import free_port
+from tests.parts.waiting import until
+
+BUCKET = "agents"
+WEED = shutil.which("weed")
+
+
+def client(endpoint):
+    config = Config(retries={"total_max_attempts": 1}, read_timeout=5, request_checksum_calculation="when_required")
+    return boto3.client("s3", endpoint_url=endpoint, config=config)
+
+
+def _weed_command(folder, port):
+    keys = {"accessKey": os.environ["AWS_ACCESS_KEY_ID"], "secretKey": os.environ["AWS_SECRET_ACCESS_KEY"]}
+    identity = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    ports = [f"-{part}.port{grpc}={free_port()}" for part in ("master", "volume", "filer") for grpc in ("", ".grpc")]
+    return [
+        *(WEED, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
+        *("-master.electionTimeout=300ms", "-master.volumeSizeLimitMB=1000", "-volume.max=100", *ports),
+        *("-s3", f"-s3.port={port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"),
+        f"-s3.config={folder / 's3.json'}",
+    ]
+
+
+@contextmanager
+def s3_server(folder):
+    port = free_port()
+    moto = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with (folder / "log").open("w") as log:
+        server = subprocess.Popen(_weed_command(folder, port) if WEED else moto, stdout=log, stderr=log, cwd=folder)
+    endpoint = f"http://127.0.0.1:{port}"
+    s3 = client(endpoint)
+
+    def ready():
+        assert server.poll() is None, (folder / "log").read_text()
+        with suppress(BotoCoreError, ClientError):
+            s3.create_bucket(Bucket=BUCKET)
+        with suppress(BotoCoreError, ClientError):
+            s3.put_object(Bucket=BUCKET, Key="ready", Body=bytes(100_000))
+            return s3.get_object(Bucket=BUCKET, Key="ready")["Body"].read()
+        return None
+
+    try:
+        until(ready, "the S3 server", 120)
+        yield endpoint
+    finally:
+        server.kill()
+        server.wait()
+
+
+class Request(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def forward(self):
+        """Returns the real server's status, headers and body."""
+        with closing(http.client.HTTPConnection(self.server.upstream, timeout=30)) as upstream:
+            upstream.request(self.command, self.path, self.body, dict(self.headers))
+            response = upstream.getresponse()
+            return response.status, dict(response.getheaders()), response.read()
+
+    def answer(self, status, headers, body, length=None):
+        self.send_response_only(status)
+        for name, value in headers.items():
+            if name.lower() not in ("content-length", "transfer-encoding", "connection"):
+                self.send_header(name, value)
+        self.send_header("Content-Length", str(length or len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+        self.close_connection = length is not None
+
+    def refuse(self, status, code):
+        self.answer(status, {}, f"<Error><Code>{code}</Code></Error>".encode())
+
+    def drop(self):
+        self.close_connection = True
+
+    def relay(self):
+        self.answer(*self.forward())
+
+    def do_GET(self):
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        with suppress(ConnectionError):
+            self.server.rule(self)
+
+    do_PUT = do_POST = do_DELETE = do_GET
+
+
+class Proxy(ThreadingHTTPServer):
+    """`rule` is called with each request, and answers it."""
+
+    request_queue_size = 128
+
+    def __init__(self, endpoint):
+        super().__init__(("127.0.0.1", 0), Request)
+        self.upstream = endpoint.removeprefix("http://")
+        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.up()
+        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
+
+    def up(self):
+        self.rule = Request.relay
+
+    def down(self):
+        self.rule = Request.drop
+
+    def hold(self, matches):
+        """Keeps matching requests waiting. Returns an event that is set at the first, and one that lets them go."""
+        reached, release = threading.Event(), threading.Event()
+
+        def rule(request):
+            if matches(request):
+                reached.set()
+                if not release.wait(60):
+                    return
+            request.relay()
+
+        self.rule = rule
+        return reached, release
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, client_address)

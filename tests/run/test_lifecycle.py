@@ -1,0 +1,149 @@
+"""How `rollbackd run` starts and ends, and what it lets others do meanwhile."""
+
+import json
+import shutil
+import signal
+
+import pytest
+
+from rollbackd.journal.lease import read_lease
+from rollbackd.store.agents import AgentStore, open_store
+from tests.parts.bench import NEVER, is_running, post, rollbackd
+from tests.parts.files import texts
+from tests.parts.waiting import until
+
+ON_REQUEST = {"interval": NEVER}
+
+
+def test_exit_code_0_is_no_failure_and_takes_a_final_checkpoint(bench):
+    result = rollbackd("run", *bench.flags, "--", "sh", "-c", f"echo done >{bench.state}/work; echo out")
+    assert result.stdout == "out\n"
+    assert [(c["kind"], c["files"]) for c in bench.json("history")] == [("final", 1)]
+    assert read_lease(AgentStore(open_store(bench.url), "agent")).expires == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_p10_a_draining_agent_has_not_failed_and_its_last_work_is_kept(bench, number):
+    (bench.control / "drain").touch()
+    process = bench.run(detect={"heartbeatTimeout": "2s"})
+    bench.good(memory="turn 1")
+    process.send_signal(number)
+    until((bench.control / "draining").exists)
+    bench.outlast(2.5)
+    (bench.control / "drain").unlink()
+    assert process.wait() == 0
+    shutil.rmtree(bench.state)
+    bench.run()
+    assert bench.started(2)["files"] == {"memory": "turn 1", "drained": "yes"}
+    assert (bench.history().incident, bench.history().recoveries) == (None, {})
+
+
+def test_what_the_agent_started_goes_with_it_and_it_goes_with_us(bench):
+    script = f"cd {bench.control}; sleep 600 & echo $! >>pids; test -e again && wait; touch again; exit 1"
+    process = bench.spawn([*bench.ROLLBACKD, "run", *bench.flags, "--", "sh", "-c", script])
+    until((bench.control / "again").exists)
+    first, second = until(lambda: len(pids := (bench.control / "pids").read_text().split()) == 2 and pids)
+    assert (is_running(first), is_running(second)) == (False, True)
+    process.kill()
+    until(lambda: not is_running(second))
+
+
+def test_a_second_run_of_the_same_agent_is_refused(bench):
+    bench.run()
+    bench.started()
+    assert "another rollbackd" in rollbackd("run", *bench.flags, "--", "true", code=1).stderr
+    assert (len(bench.starts()), bench.probe("/livez")) == (1, 200)
+
+
+def test_p2_with_the_store_down_the_agent_waits(benches, proxy, s3_url):
+    bench = benches(s3_url)
+    bench.write(memory="turn 1")
+    bench.command("checkpoint")
+    shutil.rmtree(bench.state)
+    proxy.down()
+    process = bench.run()
+    bench.logged("cannot reach the store")
+    assert (bench.probe("/startupz"), bench.probe("/healthz"), bench.metric("store_up")) == (503, 200, 0)
+    assert (process.poll(), bench.starts()) == (None, [])
+    proxy.up()
+    assert bench.started()["files"] == {"memory": "turn 1"}
+    assert bench.log.read_text().count("cannot reach the store") == 1
+
+
+def test_other_files_hold_the_agent_until_a_person_chooses(bench):
+    bench.write(memory="stored")
+    bench.command("checkpoint")
+    shutil.rmtree(bench.state)
+    bench.write(memory="found")
+    bench.run()
+    bench.logged("resume --keep-disk")
+    assert (bench.json("status")["phase"], bench.metric("held"), bench.starts()) == ("Held", 1, [])
+    bench.command("checkpoint", code=1)
+    bench.command("resume", "--keep-disk")
+    assert bench.started()["files"] == {"memory": "found"}
+
+
+def test_a_restore_by_hand_goes_through_the_sidecar_and_can_be_undone(bench):
+    bench.run(checkpoint=ON_REQUEST)
+    bench.started()
+    bench.write(memory="turn 1")
+    assert bench.json("checkpoint", "--label", "before")["kind"] == "requested"
+    bench.write(memory="turn 2")
+    undo = bench.json("restore", "before")["undo"]
+    assert bench.started(2)["files"] == {"memory": "turn 1"}
+    bench.command("restore", undo)
+    assert bench.started(3)["files"] == {"memory": "turn 2"}
+    assert bench.metric("recoveries_total", cause="manual", action="rollback") == 2
+
+
+def test_a_working_agent_is_not_stopped_for_a_checkpoint_that_is_damaged_or_unknown(bench, store):
+    bench.write(memory="turn 1")
+    bench.run(checkpoint=ON_REQUEST)
+    bench.started()
+    shutil.rmtree(store / "agent/packs")
+    bench.write(memory="turn 2")
+    assert "checkpoint 1 is damaged" in bench.command("restore", "1", code=1).stderr
+    assert "no checkpoint '9'" in bench.command("restore", "9", code=1).stderr
+    assert (texts(bench.state), is_running(bench.started()["pid"])) == ({"memory": "turn 2"}, True)
+
+
+def test_the_agents_socket_takes_heartbeats_and_checkpoints_and_nothing_else(bench):
+    bench.write(memory="turn 1")
+    bench.run("none")
+    path = bench.started()["socket"]
+    status, saved = post(path, "/v1/checkpoints", json.dumps({"label": "turn 1"}))
+    assert (status, saved["label"], bench.history().checkpoints[saved["number"]].sha256) == (
+        200,
+        "turn 1",
+        saved["sha256"],
+    )
+    assert post(path, "/v1/heartbeat") == (200, {})
+    assert bench.json("status")["protected"]
+    refusals = [("/v1/restore", b"", 404), ("/v1/checkpoints", b"{", 400), ("/v1/checkpoints", b" " * 70_000, 413)]
+    refusals += [("/v1/checkpoints", json.dumps({"label": label}), 400) for label in (7, "head", "x" * 201, "a\x1b[2J")]
+    for route, body, expected in refusals:
+        status, answer = post(path, route, body)
+        assert (status, list(answer)) == (expected, ["error"])
+    assert bench.probe("/v1/status") == 404
+
+
+def test_the_detector_stays_armed_for_an_agent_that_hangs_before_its_first_heartbeat(bench):
+    process = bench.run()
+    bench.good(memory="turn 1")
+    process.kill()
+    process.wait()
+    bench.write(poison="hang")
+    bench.run(detect={"startupTimeout": "3s"})
+    bench.started(2)
+    assert bench.probe("/readyz") == 503
+    assert bench.recovered().recoveries == {("hang", "rollback"): 1}
+
+
+def test_a_sidecar_that_was_frozen_blames_no_agent(bench):
+    process = bench.run("socket", detect={"heartbeatTimeout": "2s"})
+    bench.good(memory="turn 1")
+    process.send_signal(signal.SIGSTOP)
+    bench.outlast(3)
+    process.send_signal(signal.SIGCONT)
+    bench.good(memory="turn 2")
+    assert (len(bench.starts()), bench.history().recoveries) == (1, {})

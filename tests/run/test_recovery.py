@@ -1,0 +1,200 @@
+"""`rollbackd run` with a real child process."""
+
+import pytest
+
+from tests.parts.bench import NEVER, is_running
+from tests.parts.files import DAMAGES, texts
+from tests.parts.keeper import packs_of
+from tests.parts.waiting import until
+
+ON_REQUEST = {"interval": NEVER}
+
+
+def recoveries(bench, **labels):
+    return bench.metric("recoveries_total", **labels)
+
+
+def test_a_poisoned_agent_comes_back_on_its_last_good_state(benches, any_url):
+    bench = benches(any_url)
+    bench.run()
+    bench.good(memory="turn 1")
+    bench.write(poison="crash")
+    history = bench.recovered()
+    assert [start["files"] for start in bench.starts()[1:]] == [
+        {"memory": "turn 1", "poison": "crash"},
+        {"memory": "turn 1"},
+    ]
+    assert recoveries(bench, cause="crash", action="resume") == recoveries(bench, cause="crash", action="rollback") == 1
+    assert bench.metric("last_rollback_timestamp_seconds") == history.last_rollback
+    assert [bench.probe(route) for route in ("/livez", "/readyz", "/startupz", "/healthz")] == [200] * 4
+
+    failed = next(checkpoint.number for checkpoint in history.checkpoints.values() if checkpoint.kind == "failed")
+    bench.command("restore", failed, "--to", bench.folder / "failed")
+    assert texts(bench.folder / "failed") == {"memory": "turn 1", "poison": "crash"}
+
+
+@pytest.mark.parametrize("heartbeat", ["file", "socket"])
+def test_a_hung_agent_is_killed_and_rolled_back(bench, heartbeat):
+    bench.run(heartbeat, detect={"heartbeatTimeout": "3s"})
+    bench.good(memory="turn 1")
+    bench.write(poison="hang")
+    history = bench.recovered()
+    assert history.recoveries == {("hang", "rollback"): 1}
+    assert bench.started(2)["files"] == {"memory": "turn 1"}
+    assert not is_running(bench.started()["pid"])
+
+
+def test_an_agent_with_no_heartbeat_is_promoted_by_uptime_and_a_chance_crash_loses_nothing(bench):
+    bench.run("none")
+    bench.good(memory="turn 1")
+    assert bench.json("status")["protected"] is False
+    bench.write(memory="turn 2")
+    bench.kill_agent()
+    assert bench.recovered().recoveries == {("crash", "resume"): 1}
+    assert bench.started(2)["files"] == {"memory": "turn 2"}
+
+
+def test_s1_each_poisoned_checkpoint_is_tried_once_and_the_marks_outlive_the_process(bench):
+    process = bench.run(checkpoint=ON_REQUEST)
+    bench.good(memory="sound")
+    poisoned = {bench.good(memory="tool call", dormant=""), bench.good(memory="and more")}
+    bench.kill_agent()
+    assert bench.recovered().bad == poisoned
+    found = [start["files"]["memory"] for start in bench.starts()[1:]]
+    assert found == ["and more", "and more", "tool call", "sound", "and more", "sound"], (
+        "resume, 3 tries, retest, return"
+    )
+
+    process.kill()
+    bench.run()
+    assert bench.started(8)["files"] == {"memory": "sound"}
+    assert {c["number"] for c in bench.json("history") if c["verdict"] == "bad"} == poisoned
+
+
+def test_after_a_passing_outage_the_agent_ends_on_its_newest_state(bench):
+    process = bench.run(checkpoint=ON_REQUEST, recover={"delay": "5s", "maxDelay": "5s"})
+    bench.good(memory="turn 1")
+    bench.good(memory="turn 2")
+    bench.write(memory="turn 3")
+    (bench.control / "outage").touch()
+    bench.until(lambda history: history.bad)
+    (bench.control / "outage").unlink()
+    history = bench.recovered()
+    assert [start["files"]["memory"] for start in bench.starts()[1:]] == ["turn 3", "turn 2", "turn 1", "turn 3"]
+    assert (texts(bench.state), history.bad, process.poll()) == ({"memory": "turn 3"}, set(), None)
+
+
+def test_d4_a_failure_that_no_state_cures_ends_in_a_hold_on_the_newest_state(bench):
+    process = bench.run(checkpoint=ON_REQUEST)
+    good = {bench.good(memory="turn 1"), bench.good(memory="turn 2")}
+    bench.write(memory="turn 3")
+    (bench.control / "outage").touch()
+    history = bench.until(lambda history: history.held and not history.pending)
+    assert texts(bench.state) == {"memory": "turn 3"}
+    assert (history.good, history.bad) == (good, set())
+    assert (bench.metric("held"), bench.probe("/readyz"), bench.probe("/livez"), bench.probe("/healthz")) == (
+        1,
+        503,
+        503,
+        200,
+    )
+    assert bench.json("status")["errors"] == ["crash: exit code 3"] * 4
+    assert bench.json("verify")["intact"]
+
+    process.kill()
+    process.wait()
+    bench.run()
+    until(lambda: bench.metric("held") == 1)
+    (bench.control / "outage").unlink()
+    assert bench.json("status")["phase"] == "Held"
+    assert len(bench.starts()) == 4
+    assert "hold has ended" in bench.command("resume").stdout
+    assert bench.started(5)["files"] == {"memory": "turn 3"}
+    assert bench.metric("held") == 0
+
+
+def test_a_held_agent_is_started_now_and_then_until_it_works(bench):
+    (bench.control / "outage").touch()
+    bench.write(memory="turn 1")
+    bench.run(recover={"holdRetry": "500ms", "actions": {"crash": "hold"}})
+    starts = until(lambda: len(found := bench.starts()) >= 3 and found)
+    assert starts[2]["time"] - starts[1]["time"] >= 0.5
+    (bench.control / "outage").unlink()
+    assert not bench.recovered().held
+
+
+def test_a_new_command_ends_the_hold(bench):
+    (bench.control / "outage").touch()
+    process = bench.run(recover={"attempts": 2})
+    bench.until(lambda history: history.held)
+    process.terminate()
+    assert (process.wait(), len(bench.starts())) == (0, 4)
+    (bench.control / "outage").unlink()
+    bench.run(extra=["--fixed"])
+    bench.started(5)
+    assert not bench.history().held
+
+
+def test_the_ladders_position_and_its_delay_outlive_the_process(bench):
+    policy = {"checkpoint": ON_REQUEST, "recover": {"delay": "4s", "maxDelay": "4s", "attempts": 2}}
+    process = bench.run(**policy)
+    for turn in "123":
+        bench.good(memory=turn)
+    (bench.control / "outage").touch()
+    second_try = bench.until(lambda history: history.bad).incident.tries[1]
+    process.kill()
+    process.wait()
+    bench.run(**policy)
+    bench.until(lambda history: history.held)
+    assert [start["files"]["memory"] for start in bench.starts()[1:]] == ["3", "3", "2"]
+    assert bench.starts()[-1]["time"] >= second_try.start_at
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_checkpoint_is_passed_over_loudly(bench, store, damage):
+    bench.run(checkpoint=ON_REQUEST)
+    bench.good(memory="turn 1")
+    newest = bench.good(memory="turn 2")
+    DAMAGES[damage](packs_of(store, bench.history().checkpoints[newest])[0])
+    bench.write(memory="turn 3", poison="crash")
+    history = bench.recovered()
+    assert (texts(bench.state), history.damaged, history.bad) == ({"memory": "turn 1"}, {newest}, set())
+    assert f"checkpoint {newest} is damaged" in bench.log.read_text()
+    assert bench.metric("damaged_checkpoints") == 1
+
+
+def test_s13_a_rollback_keeps_the_rotated_token_and_the_cache_and_drops_the_pid_file(bench):
+    bench.run(checkpoint=ON_REQUEST, state={"preserve": ["token"], "exclude": ["cache"]})
+    bench.good(memory="good", token="spent", cache="old")
+    bench.write(**{"memory": "bad", "token": "rotated", "cache": "new", "agent.pid": "1", "poison": "crash"})
+    assert bench.started(3)["files"] == {"memory": "good", "token": "rotated", "cache": "new"}
+
+
+def test_p9_in_an_outage_the_agent_is_restarted_but_not_rolled_back(benches, proxy, s3_url):
+    bench = benches(s3_url)
+    bench.run(checkpoint=ON_REQUEST, recover={"attempts": 1})
+    bench.good(memory="turn 1")
+    proxy.down()
+    until(lambda: bench.metric("store_up") == 0)
+    assert (bench.probe("/readyz"), len(bench.starts())) == (200, 1)
+    bench.write(poison="crash")
+    assert bench.started(4)["files"] == {"memory": "turn 1", "poison": "crash"}
+    assert bench.metric("unsaved_failures_total") >= 3
+    proxy.up()
+    history = bench.recovered()
+    assert texts(bench.state) == {"memory": "turn 1"}
+    assert history.recoveries["crash", "restart"] == history.unsaved_failures >= 3
+
+
+def test_s8_state_that_cannot_be_read_is_neither_checkpointed_nor_overwritten(bench):
+    bench.run()
+    bench.good(memory="turn 1")
+    # Root can read anything but this.
+    (bench.folder / "deep").joinpath(*"d" * 201).mkdir(parents=True)
+    (bench.folder / "deep").rename(bench.state / "deep")
+    until(lambda: bench.metric("checkpoint_failures_total"))
+    last_success = bench.metric("last_checkpoint_timestamp_seconds")
+    assert "state/deep/d/d" in bench.json("status")["checkpointError"]
+    bench.write(poison="crash")
+    assert bench.started(4)["files"] == {"memory": "turn 1", "poison": "crash"}
+    assert bench.metric("last_checkpoint_timestamp_seconds") == last_success

@@ -1,0 +1,172 @@
+"""Capture beside an agent that is writing."""
+
+import mmap
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from rollbackd.checkpoint import capture, sqlite
+from rollbackd.checkpoint.errors import StateError
+from tests.parts.files import texts, write
+from tests.parts.keeper import checkpoints_of
+
+BANK = """
+import sqlite3, sys, random
+db = sqlite3.connect(sys.argv[1], timeout=60)
+db.execute(f"PRAGMA journal_mode={sys.argv[2]}")
+db.execute("PRAGMA synchronous=OFF")
+with db:
+    db.execute("CREATE TABLE account(id INTEGER PRIMARY KEY, balance, padding)")
+    db.executemany("INSERT INTO account VALUES (?, 100, randomblob(1000))", [(n,) for n in range(2000)])
+print(flush=True)
+while True:
+    with db:
+        for change in (1, -1):
+            db.execute("UPDATE account SET balance = balance + ? WHERE id = ?", (change, random.randrange(2000)))
+    sys.argv[2] == "DELETE" and __import__("time").sleep(0.002)
+"""
+
+CRASH_WITH = """
+import os, sqlite3, sys
+db = sqlite3.connect(sys.argv[1], isolation_level=None)
+db.executescript(sys.argv[2])
+os._exit(0)
+"""
+
+
+def crash_with(path, script):
+    subprocess.run([sys.executable, "-c", CRASH_WITH, path, script], check=True)
+
+
+def query(path, sql):
+    with closing(sqlite3.connect(path)) as db:
+        return db.execute(sql).fetchall()
+
+
+def after_each_read(monkeypatch, act):
+    read_files = capture.read_files
+
+    def read_then_act(*args):
+        contents = read_files(*args)
+        act()
+        return contents
+
+    monkeypatch.setattr(capture, "read_files", read_then_act)
+
+
+def test_what_moves_during_a_capture_is_read_again(root, store, monkeypatch):
+    write(root, {"a": "1", "b": "1", "gone": "1"})
+    turns = [lambda: (write(root, {"a": "2", "b": "2", "new": "2"}), (root / "gone").unlink())]
+    after_each_read(monkeypatch, lambda: turns and turns.pop()())
+    checkpoints = checkpoints_of(root, store)
+    assert checkpoints.save("periodic").consistency == "instant"
+    write(root, {"a": "3"})
+    checkpoints.restore(1)
+    assert texts(root) == {"a": "2", "b": "2", "new": "2"}
+
+
+def test_state_that_never_keeps_still_is_marked_per_file(root, store, monkeypatch):
+    write(root, {"still": "1", "log": ""})
+    with monkeypatch.context() as patch:
+        after_each_read(patch, lambda: write(root, {"log": texts(root)["log"] + "x"}))
+        checkpoints = checkpoints_of(root, store)
+        assert checkpoints.save("periodic").consistency == "per-file"
+    write(root, {"log": "later"})
+    checkpoints.restore(1)
+    assert texts(root) == {"still": "1", "log": "x" * capture.ROUNDS}
+
+
+def test_a_write_of_the_same_size_right_after_a_capture_is_seen(root, store):
+    checkpoints = checkpoints_of(root, store)
+    hashes = set()
+    for n in range(10):
+        write(root, {"a": str(n)})
+        hashes.add(checkpoints.save("periodic").sha256)
+    assert len(hashes) == 10
+
+
+def test_a_write_through_mmap_is_in_the_failed_state_and_is_rolled_back(root, store):
+    write(root, {"index": "....."})
+    checkpoints = checkpoints_of(root, store)
+    with (root / "index").open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+        memory[:] = b"first"
+        checkpoints.save("periodic")
+        memory[:] = b"later"
+    checkpoints.save("failed", reread=True)
+    checkpoints.restore(1)
+    assert texts(root) == {"index": "first"}
+    checkpoints.restore(2)
+    assert texts(root) == {"index": "later"}
+
+
+@pytest.mark.parametrize("mode", ["WAL", "DELETE"])
+def test_a_database_under_a_steady_writer_is_captured_whole(root, store, mode):
+    checkpoints = checkpoints_of(root, store)
+    with subprocess.Popen([sys.executable, "-c", BANK, root / "bank", mode], stdout=subprocess.PIPE) as writer:
+        try:
+            writer.stdout.readline()
+            saved = [checkpoints.save("requested") for _ in range(4)]
+            assert writer.poll() is None
+        finally:
+            writer.kill()
+    assert "per-file" in {checkpoint.consistency for checkpoint in saved}
+    for checkpoint in saved:
+        checkpoints.restore(checkpoint.number)
+        assert query(root / "bank", "PRAGMA integrity_check") == [("ok",)]
+        assert query(root / "bank", "SELECT sum(balance) FROM account") == [(200_000,)]
+
+
+def test_a_moving_database_that_is_locked_fails_the_checkpoint_by_name(root, store, monkeypatch):
+    monkeypatch.setattr(sqlite, "LOCK_TIMEOUT", 0.05)
+    with closing(sqlite3.connect(root / "locked.db", isolation_level=None)) as db:
+        db.executescript("PRAGMA locking_mode=EXCLUSIVE; CREATE TABLE t(x)")
+        after_each_read(monkeypatch, lambda: db.execute("INSERT INTO t VALUES (1)"))
+        with pytest.raises(StateError, match=r"locked\.db.*one transaction"):
+            checkpoints_of(root, store).save("periodic")
+
+
+@pytest.mark.parametrize("exclude", [[], ["*-wal", "*-shm", "*-journal"]])
+@pytest.mark.parametrize(
+    ("failure", "leftovers"),
+    [
+        ("PRAGMA journal_mode=WAL; INSERT INTO t VALUES ('poison')", {"db-wal", "db-shm"}),
+        ("PRAGMA cache_size=1; INSERT INTO t VALUES ('poison'); BEGIN; UPDATE t SET x=zeroblob(1e6)", {"db-journal"}),
+    ],
+)
+def test_s3_the_failed_runs_companions_go_with_the_restore(root, store, failure, leftovers, exclude):
+    crash_with(root / "db", "CREATE TABLE t(x); INSERT INTO t VALUES ('good')")
+    checkpoints = checkpoints_of(root, store, exclude=exclude)
+    checkpoints.save("periodic")
+    crash_with(root / "db", failure)
+    assert {path.name for path in root.glob("db-*")} == leftovers
+    checkpoints.save("failed")
+    assert not any(path.endswith("-shm") for path in checkpoints.tree(2).entries)
+
+    checkpoints.restore(1)
+    assert not list(root.glob("db-*"))
+    assert query(root / "db", "SELECT x FROM t") == [("good",)]
+    checkpoints.restore(2)
+    assert query(root / "db", "SELECT x FROM t") == [("good",), ("poison",)]
+
+
+def test_s3_an_excluded_wal_whose_database_was_deleted_goes_too(root, store):
+    crash_with(root / "db", "PRAGMA journal_mode=WAL; CREATE TABLE t(x); INSERT INTO t VALUES ('good')")
+    query(root / "db", "SELECT 1 FROM t")
+    checkpoints = checkpoints_of(root, store, exclude=["*-wal"])
+    checkpoints.save("periodic")
+    crash_with(root / "db", "INSERT INTO t VALUES ('poison')")
+    (root / "db").unlink()
+    checkpoints.restore(1)
+    assert query(root / "db", "SELECT x FROM t") == [("good",)]
+
+
+def test_s13_a_preserved_database_keeps_its_wal(root, store):
+    crash_with(root / "auth.db", "PRAGMA journal_mode=WAL; CREATE TABLE t(x); INSERT INTO t VALUES ('spent')")
+    checkpoints = checkpoints_of(root, store, preserve=["auth.db"])
+    checkpoints.save("periodic")
+    crash_with(root / "auth.db", "UPDATE t SET x = 'rotated'")
+    checkpoints.restore(1)
+    assert query(root / "auth.db", "SELECT x FROM t") == [("rotated",)]

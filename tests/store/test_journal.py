@@ -1,0 +1,126 @@
+import hashlib
+import shutil
+
+import pytest
+
+from rollbackd.journal import writer
+from rollbackd.journal.reader import JournalDamaged, JournalReader
+from rollbackd.journal.records import Armed
+from rollbackd.journal.slots import NewerFormat, encode, slot_key
+from rollbackd.journal.writer import Fenced, Journal, Leased
+from rollbackd.store.agents import AgentStore, open_store
+from rollbackd.store.interface import StoreError
+from tests.parts.files import DAMAGES
+
+
+def journal(url, owner, place=None, **options):
+    return Journal(AgentStore(open_store(str(url)), "agent"), owner, place or owner, **options)
+
+
+def claimed(url, owner, place=None):
+    (result := journal(url, owner, place)).claim()
+    return result
+
+
+def read(url):
+    (reader := JournalReader(AgentStore(open_store(str(url)), "agent"))).catch_up()
+    return reader
+
+
+def test_a_newcomer_waits_until_the_lease_is_released(any_url):
+    old, new = claimed(any_url, "old"), journal(any_url, "new")
+    with pytest.raises(Leased, match="owned by old"):
+        new.claim()
+    old.append(Armed(revision="still the writer"))
+    old.release()
+    new.claim()
+    assert (new.history.owner, new.history.armed_revision) == ("new", "still the writer")
+
+
+def test_a_lease_from_a_clock_that_is_ahead_ends_when_it_is_not_renewed(store, monkeypatch):
+    claimed(store, "old").renew(86400)
+    new = journal(store, "new")
+    with pytest.raises(Leased):
+        new.claim()
+    monkeypatch.setattr(writer, "LEASE_TIME", 0)
+    new.claim()
+    assert read(store).history.owner == "new"
+
+
+@pytest.mark.parametrize("act", [lambda j: j.append(Armed(revision="old")), Journal.renew, Journal.release])
+def test_p4_a_claim_fences_the_old_owner_for_good(any_url, act):
+    old = claimed(any_url, "old", "same lock")
+    new = claimed(any_url, "new", "same lock")
+    for _ in range(2):
+        with pytest.raises(Fenced, match="new"):
+            act(old)
+    new.append(Armed(revision="new"))
+    stored = read(any_url)
+    assert (stored.sequence, stored.history.armed_revision, stored.lease.owner) == (3, "new", "new")
+    assert stored.lease.expires > 0
+
+
+def test_an_owner_that_restarts_keeps_its_claim_or_stays_fenced(store):
+    claimed(store, "pod")
+    again = journal(store, "pod", claimed_before=True)
+    again.claim()
+    again.release()
+    assert again.sequence == 1
+    claimed(store, "other").release()
+    with pytest.raises(Fenced):
+        journal(store, "pod", claimed_before=True).claim()
+
+
+def test_an_owners_own_late_write_is_folded_in(store):
+    owner = claimed(store, "owner")
+    owner.store.put(slot_key(2), encode(2, owner.sha256, "owner", Armed(revision="late")))
+    assert owner.append_from(lambda history: Armed(revision=f"after {history.armed_revision}")).revision == "after late"
+    assert (read(store).sequence, read(store).faults) == (3, {})
+
+
+def test_queued_records_keep_their_place(store):
+    owner = claimed(store, "owner")
+    owner.queue(Armed(revision="first"))
+    owner.append(Armed(revision="second"))
+    assert (read(store).sequence, read(store).history.armed_revision) == (3, "second")
+
+
+@pytest.mark.parametrize("sequence", [1, 2, 3])
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_record_is_named_and_nothing_is_written_after_it(store, damage, sequence):
+    owner = claimed(store, "owner")
+    owner.append(Armed(revision="a"))
+    owner.append(Armed(revision="b"))
+    owner.release()
+    path = store / "agent" / slot_key(sequence)
+    original = path.read_bytes()
+    DAMAGES[damage](path)
+    new = journal(store, "new")
+    with pytest.raises(JournalDamaged, match=slot_key(sequence)):
+        new.claim()
+    path.write_bytes(original)
+    new.claim()
+    assert (new.sequence, new.history.armed_revision) == (4, "b")
+
+
+def test_a_rewritten_record_breaks_the_chain(store):
+    owner = claimed(store, "owner")
+    first = owner.sha256
+    owner.append(Armed(revision="a"))
+    owner.append(Armed(revision="b"))
+    owner.store.put(slot_key(2), encode(2, first, "owner", Armed(revision="forged")))
+    assert read(store).faults == {3: "does not follow from the record before it"}
+
+
+def test_a_newer_format_is_refused_by_name(store):
+    line = b'{"format": 2}'
+    claimed(store, "owner").store.put(slot_key(2), hashlib.sha256(line).hexdigest().encode() + b"\n" + line)
+    with pytest.raises(NewerFormat, match="format 2"):
+        read(store)
+
+
+def test_an_owner_notices_that_the_store_was_emptied(store):
+    owner = claimed(store, "owner")
+    shutil.rmtree(store)
+    with pytest.raises(StoreError, match="lost this agent's journal"):
+        owner.renew()
