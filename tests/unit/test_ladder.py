@@ -153,7 +153,7 @@ def deeper_try_works():
     agent.fail()
     assert retest(agent.history, agent.now) is None
     agent.fail()
-    worked = agent.checkpoint(kind="final")
+    worked = agent.checkpoint(kind="final", good=False)
     assert agent.carry_out(agent.record(retest(agent.history, agent.now))).checkpoint == 6
     return agent, worked
 

@@ -161,7 +161,7 @@ class History:
             return []
         # Being stopped in the middle of a turn may itself have ruined head.
         good = self.last_good()
-        return list(dict.fromkeys(filter(None, (self.head, good and good.number))))
+        return list(dict.fromkeys(filter(None, (self.head, good.number if good else None))))
 
     def _drop_pending(self) -> None:
         """A restore that was never carried out is no try, so its checkpoint is not blamed for what follows."""
