@@ -1,0 +1,1 @@
+"""Measures rollbackd against its targets: `make bench`."""

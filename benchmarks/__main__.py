@@ -1,0 +1,69 @@
+"""Measures rollbackd against its targets. A missed target is reported; only a section that fails makes it exit 1."""
+
+import argparse
+import importlib
+import json
+import signal
+import sys
+import time
+import traceback
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from benchmarks import workloads
+from benchmarks.machine import describe_machine, missing_programs
+from benchmarks.setting import Setting, open_setting
+
+DEFAULT_SECTIONS = ("compare", "idle", "pause", "age", "latency")
+SECTIONS = (*DEFAULT_SECTIONS, "scale")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)}; default: all but scale")
+    parser.add_argument("--workloads", nargs="+", choices=workloads.MAKE, default=list(workloads.MAKE))
+    parser.add_argument("--rounds", type=int, default=3, help="how many to take the median of; default: 3")
+    parser.add_argument("--scale", type=int, default=10, help="the larger size in `scale`, as a multiple; default: 10")
+    parser.add_argument("--output", type=Path, default=Path(".tools/results"), metavar="DIR")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.sections if name not in SECTIONS]:
+        parser.error(f"there is no section {unknown[0]!r}. Choose from {', '.join(SECTIONS)}.")
+    if arguments.rounds < 1 or arguments.scale < 2:
+        parser.error("--rounds is at least 1, and --scale at least 2.")
+    if missing := missing_programs():
+        parser.error(f"not on the PATH: {', '.join(missing)}. 'make bench' installs restic, weed and zstd.")
+    return arguments
+
+
+def run_section(name: str, setting: Setting) -> dict[str, Any]:
+    print(f"\n## {name}", flush=True)
+    began = time.monotonic()
+    try:
+        report = importlib.import_module(f"benchmarks.sections.{name}").measure(setting)
+    except Exception as error:  # the other sections' figures are still worth having
+        traceback.print_exc()
+        print(f"\nFAILED: {error}", flush=True)
+        return {"error": str(error)}
+    seconds = time.monotonic() - began
+    print(f"\n{report.markdown()}\n\nThis section took {seconds:.0f} s.", flush=True)
+    return asdict(report) | {"seconds": seconds}
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what was started is stopped
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    machine = describe_machine()
+    print("\n".join(f"- {name}: {value}" for name, value in machine.items()), flush=True)
+    sections: dict[str, dict[str, Any]] = {}
+    results = {"machine": machine, "rounds": arguments.rounds, "sections": sections}
+    with open_setting(arguments.workloads, arguments.rounds, arguments.scale, arguments.output) as setting:
+        for name in arguments.sections or DEFAULT_SECTIONS:
+            sections[name] = run_section(name, setting)
+            (arguments.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    return int(any("error" in section for section in sections.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""rollbackd and what it is compared with, behind one interface."""
