@@ -14,13 +14,17 @@ $(READY)-dev: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+$(READY)-slow: $(READY)-dev
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,slow-tests]'
+	touch $@
+
 demo: $(READY)
 	@$(BIN)/rollbackd demo
 
 test: $(READY)-dev
 	$(PYTEST) -m 'not slow'
 
-test-slow: $(READY)-dev
+test-slow: $(READY)-slow
 	$(PYTEST) -m slow
 
 test-full: test test-slow

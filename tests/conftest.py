@@ -20,6 +20,7 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     LANGSMITH_TRACING="false",
+    ANONYMIZED_TELEMETRY="False",
     NO_PROXY="127.0.0.1",
 )
 

@@ -23,6 +23,8 @@ def message(*words, code, **options):
         ("run --store s --state data --listen 9797 -- true", 2, "HOST:PORT"),
         ("run --store s --state data --config wrong.yaml -- true", 2, "did you mean attempts?"),
         ("run --store s --state data --config absent.yaml -- true", 2, "cannot read absent.yaml"),
+        ("run --store s --state= -- true", 2, "cannot be empty"),
+        ("run --store s --state data --listen bad..host:80 -- true", 1, "cannot listen"),
         ("checkpoint --store s --state absent", 2, "does not exist"),
         ("checkpoint --store s --state data --name ../up", 2, "cannot be an agent's name"),
         ("checkpoint --store s --state data --label head", 2, "would be taken for another"),
@@ -48,7 +50,15 @@ def test_a_copy_never_overwrites(bench):
     bench.command("checkpoint")
     bench.write(memory="two")
     assert "not an empty folder" in message("restore", "--to", bench.state, *bench.flags, code=2)
+    assert "Not a directory" in message("restore", "--to", bench.state / "memory/x", *bench.flags, code=1)
+    assert "no checkpoint is good yet" in message("restore", "good", *bench.flags, code=1)
     assert texts(bench.state) == {"memory": "two"}
+
+
+def test_a_folder_that_is_left_out_is_not_dropped_from_the_state(bench, root):
+    bench.write(memory="one")
+    bench.command("checkpoint", "--state", root)
+    assert "Name each with --state" in message("checkpoint", *bench.flags, code=2)
 
 
 @pytest.mark.parametrize(

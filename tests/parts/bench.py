@@ -107,14 +107,17 @@ class Bench:
         """For a scenario in which something must last longer than one of the policy's timeouts."""
         time.sleep(timeout)
 
+    def objects(self):
+        return AgentStore(open_store(self.url), "agent")
+
     def history(self):
-        journal = JournalReader(AgentStore(open_store(self.url), "agent"))
+        journal = JournalReader(self.objects())
         journal.catch_up()
         return journal.history
 
     def until(self, condition, what=""):
         """Waits for something to be true of the stored history, and returns that history."""
-        journal = JournalReader(AgentStore(open_store(self.url), "agent"))
+        journal = JournalReader(self.objects())
         until(lambda: journal.catch_up() or (not journal.faults and condition(journal.history)), what)
         return journal.history
 

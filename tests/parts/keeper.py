@@ -2,19 +2,45 @@
 
 import secrets
 
+from rollbackd.checkpoint import capture
 from rollbackd.checkpoint.checkpoints import Checkpoints
+from rollbackd.checkpoint.pieces import Pieces
+from rollbackd.checkpoint.scratch import Scratch
 from rollbackd.checkpoint.state import local_state
+from rollbackd.checkpoint.threads import no_progress
+from rollbackd.cli.stored import copy_checkpoint
+from rollbackd.journal.reader import JournalReader
 from rollbackd.journal.writer import Journal
 from rollbackd.policy.model import StatePolicy
 from rollbackd.store.agents import AgentStore, open_store
 
 
-def checkpoints_of(root, url, state=None, **patterns):
+def checkpoints_of(root, url, state=None, cache=None, scratch=None, max_pause=0.25, **patterns):
     """A new owner, with nothing cached."""
     journal = Journal(AgentStore(open_store(str(url)), "agent"), secrets.token_hex(4), "here")
     journal.claim()
-    return Checkpoints(journal, state or local_state(StatePolicy(paths=[str(root)], **patterns)), "revision", None)
+    state = state or local_state(StatePolicy(paths=[str(root)], **patterns))
+    return Checkpoints(journal, Pieces(journal.store, cache), state, "revision", scratch or Scratch(), max_pause)
 
 
 def packs_of(store, checkpoint):
     return [store / "agent" / "packs" / pack.name for pack in checkpoint.packs]
+
+
+def copy_of(url, number, folder):
+    """As another process would get it from the store."""
+    journal = JournalReader(AgentStore(open_store(str(url)), "agent"))
+    journal.catch_up()
+    copy_checkpoint(journal, str(number), folder, no_progress)
+    return folder
+
+
+def after_each_read(monkeypatch, act):
+    read_files = capture.read_files
+
+    def read_then_act(*args):
+        contents = read_files(*args)
+        act()
+        return contents
+
+    monkeypatch.setattr(capture, "read_files", read_then_act)

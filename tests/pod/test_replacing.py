@@ -153,3 +153,10 @@ def test_p10_an_evicted_agent_may_drain_for_longer_than_the_timeout(pods, told_b
     new = pods().start_sidecar()
     assert new.start_agent() == {"memory": "turn 1", "drained": "yes"}
     assert not any(event["reason"] == "Failed" for event in new.sync()["events"])
+
+
+def test_an_ignored_crash_is_left_to_the_kubelet(pods):
+    pod = pods().start_sidecar(recover={"actions": {"crash": "ignore"}})
+    pod.start_agent()
+    pod.crash_twice()
+    assert not pod.status_until(lambda status: status["recoveries"] == 2)["replace"]

@@ -147,3 +147,21 @@ def test_a_sidecar_that_was_frozen_blames_no_agent(bench):
     process.send_signal(signal.SIGCONT)
     bench.good(memory="turn 2")
     assert (len(bench.starts()), bench.history().recoveries) == (1, {})
+
+
+def test_a_short_run_that_ends_well_closes_its_incident(bench):
+    script = f"cd {bench.state}; echo work >>log; test -e ../once || {{ touch ../once; exit 1; }}"
+    rollbackd("run", *bench.flags, "--", "sh", "-c", script)
+    assert (bench.history().recoveries, bench.history().incident) == ({("crash", "resume"): 1}, None)
+
+
+def test_no_command_changes_a_folder_that_it_did_not_name_or_that_another_agent_is_using(bench, root):
+    bench.write(memory="turn 1")
+    other_name = ["--state", bench.state, "--store", bench.url, "--name", "other"]
+    rollbackd("checkpoint", *other_name)
+    bench.run()
+    bench.good(memory="turn 2")
+    assert f"working on {bench.state}" in rollbackd("restore", *other_name, code=1).stderr
+    other_folder = ["--state", root, "--store", bench.url, "--name", "agent"]
+    assert f"is running on {bench.state}" in rollbackd("restore", "1", *other_folder, code=2).stderr
+    assert (texts(bench.state), len(bench.starts())) == ({"memory": "turn 2"}, 1)

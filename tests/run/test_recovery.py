@@ -198,3 +198,41 @@ def test_s8_state_that_cannot_be_read_is_neither_checkpointed_nor_overwritten(be
     bench.write(poison="crash")
     assert bench.started(4)["files"] == {"memory": "turn 1", "poison": "crash"}
     assert bench.metric("last_checkpoint_timestamp_seconds") == last_success
+
+
+def test_a_corrected_command_gets_the_newest_state_back_from_the_middle_of_the_ladder(bench):
+    process = bench.run(checkpoint=ON_REQUEST, recover={"delay": "1h", "maxDelay": "1h"})
+    bench.good(memory="turn 1")
+    bench.good(memory="turn 2")
+    bench.write(memory="turn 3")
+    (bench.control / "outage").touch()
+    bench.until(lambda history: history.bad and not history.pending)
+    process.terminate()
+    process.wait()
+    (bench.control / "outage").unlink()
+    bench.run(extra=["--corrected"])
+    assert (bench.started(4)["files"], bench.history().bad) == ({"memory": "turn 3"}, set())
+
+
+def test_a_held_agent_whose_folder_is_emptied_does_not_start_on_nothing(bench):
+    bench.write(memory="turn 1")
+    (bench.control / "outage").touch()
+    bench.run(recover={"actions": {"crash": "hold"}})
+    bench.until(lambda history: history.held)
+    (bench.state / "memory").unlink()
+    (bench.control / "outage").unlink()
+    bench.command("resume")
+    assert bench.started(2)["files"] == {"memory": "turn 1"}
+
+
+def test_the_back_off_of_an_outage_ends_with_it(benches, proxy, s3_url):
+    bench = benches(s3_url)
+    bench.run(checkpoint=ON_REQUEST, recover={"delay": "1h", "maxDelay": "1h"})
+    bench.good(memory="turn 1")
+    proxy.down()
+    until(lambda: bench.metric("store_up") == 0)
+    (bench.control / "outage").touch()
+    until(lambda: bench.metric("unsaved_failures_total") == 2)
+    (bench.control / "outage").unlink()
+    proxy.up()
+    assert bench.started(3)["files"] == {"memory": "turn 1"}

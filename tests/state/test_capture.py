@@ -10,8 +10,9 @@ import pytest
 
 from rollbackd.checkpoint import capture, sqlite
 from rollbackd.checkpoint.errors import StateError
+from rollbackd.checkpoint.scratch import Scratch
 from tests.parts.files import texts, write
-from tests.parts.keeper import checkpoints_of
+from tests.parts.keeper import after_each_read, checkpoints_of
 
 BANK = """
 import sqlite3, sys, random
@@ -44,17 +45,6 @@ def crash_with(path, script):
 def query(path, sql):
     with closing(sqlite3.connect(path)) as db:
         return db.execute(sql).fetchall()
-
-
-def after_each_read(monkeypatch, act):
-    read_files = capture.read_files
-
-    def read_then_act(*args):
-        contents = read_files(*args)
-        act()
-        return contents
-
-    monkeypatch.setattr(capture, "read_files", read_then_act)
 
 
 def test_what_moves_during_a_capture_is_read_again(root, store, monkeypatch):
@@ -95,7 +85,7 @@ def test_a_write_through_mmap_is_in_the_failed_state_and_is_rolled_back(root, st
         memory[:] = b"first"
         checkpoints.save("periodic")
         memory[:] = b"later"
-    checkpoints.save("failed", reread=True)
+    checkpoints.save("failed")
     checkpoints.restore(1)
     assert texts(root) == {"index": "first"}
     checkpoints.restore(2)
@@ -170,3 +160,50 @@ def test_s13_a_preserved_database_keeps_its_wal(root, store):
     crash_with(root / "auth.db", "UPDATE t SET x = 'rotated'")
     checkpoints.restore(1)
     assert query(root / "auth.db", "SELECT x FROM t") == [("rotated",)]
+
+
+def test_a_write_through_mmap_to_a_recent_file_is_in_the_next_checkpoint(root, store):
+    write(root, {"index": bytes(8192)})
+    checkpoints = checkpoints_of(root, store)
+    with (root / "index").open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+        for turn in (1, 2, 3):
+            memory[0] = turn
+            assert checkpoints.save("periodic").number == turn
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "PRAGMA locking_mode=EXCLUSIVE; INSERT INTO t VALUES ('b')",
+        "INSERT INTO t VALUES ('b'); PRAGMA cache_size=1; BEGIN; UPDATE t SET x = zeroblob(1e6)",
+    ],
+    ids=["exclusive", "hot journal"],
+)
+def test_s11_a_locked_database_that_keeps_still_is_captured_as_it_is(root, store, script):
+    crash_with(root / "db", "CREATE TABLE t(x); INSERT INTO t VALUES ('a')")
+    holder = CRASH_WITH.replace("os._exit(0)", "print(flush=True); input()")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", holder, root / "db", script], **pipes) as agent:
+        agent.stdout.readline()
+        checkpoints = checkpoints_of(root, store)
+        assert checkpoints.save("periodic").consistency == "instant"
+        agent.kill()
+    (root / "db").unlink()
+    checkpoints.restore(1)
+    assert query(root / "db", "SELECT x FROM t") == [("a",), ("b",)]
+
+
+@pytest.mark.parametrize("obstacle", [None, "deadline", "room"])
+def test_s11_a_moving_database_with_its_own_collation_is_copied_within_our_bounds(root, store, monkeypatch, obstacle):
+    with closing(sqlite3.connect(root / "db", isolation_level=None)) as db:
+        db.create_collation("own", lambda a, b: (a > b) - (a < b))
+        db.executescript("PRAGMA journal_mode=WAL; CREATE TABLE t(x COLLATE own); CREATE INDEX i ON t(x)")
+        after_each_read(monkeypatch, lambda: db.execute("INSERT INTO t VALUES ('a')"))
+        monkeypatch.setattr(sqlite, "COPY_TIMEOUT", -1 if obstacle == "deadline" else 60)
+        checkpoints = checkpoints_of(root, store, scratch=Scratch(root.parent, 1 if obstacle == "room" else 1 << 20))
+        if obstacle:
+            with pytest.raises(StateError, match={"deadline": "took over", "room": "scratchSize"}[obstacle]):
+                checkpoints.save("periodic")
+        else:
+            assert checkpoints.save("periodic").files == 1
+    assert sorted(path.name for path in root.parent.iterdir()) == ["root", "store"]

@@ -61,7 +61,7 @@ def test_a_restore_can_be_undone_though_the_store_had_lost_the_newest_work(root,
     checkpoints.save("periodic")
     write(root, {"work": noise(1)})
     DAMAGES[damage](packs_of(store, checkpoints.save("periodic"))[0])
-    failed, before = checkpoints.save("failed", reread=True), snapshot(root)
+    failed, before = checkpoints.save("failed"), snapshot(root)
     checkpoints.restore(1)
     assert texts(root) == {"a": "old"}
     checkpoints_of(root, store).restore(failed.number)

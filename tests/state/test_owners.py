@@ -1,28 +1,30 @@
 """A sidecar that is not root, and one that is."""
 
+import itertools
 import os
 import shutil
+import sqlite3
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
 
 from rollbackd.checkpoint.errors import StateError
 from tests.parts.files import snapshot, texts, write
-from tests.parts.keeper import checkpoints_of
+from tests.parts.keeper import after_each_read, checkpoints_of
 
 AGENT = 4321
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's files")
 
 
 @contextmanager
-def not_root():
+def not_root(user=AGENT):
     was_root = os.geteuid() == 0
     if was_root:
-        os.setegid(AGENT)
-        os.seteuid(AGENT)
+        os.setegid(user)
+        os.seteuid(user)
     try:
         yield
     finally:
@@ -114,3 +116,29 @@ def test_root_gives_files_back_to_their_owners(root, store):
     assert {((root / name).lstat().st_uid, (root / name).lstat().st_gid) for name in snapshot(root)} == {
         (AGENT, AGENT + 1)
     }
+
+
+@needs_root
+@pytest.mark.parametrize("moving", [False, True])
+@pytest.mark.parametrize("sidecar", [0, AGENT + 1])
+def test_s10_the_agent_can_still_write_after_a_sidecar_of_another_user(mount, monkeypatch, sidecar, moving):
+    def turn(sql="INSERT INTO t VALUES (1)"):
+        with not_root(), closing(sqlite3.connect(mount / "db")) as db:
+            db.executescript(sql)
+
+    turn("PRAGMA journal_mode=WAL; CREATE TABLE t(x)")
+    touches = itertools.count(1)
+    (mount / "db").chmod(0o644)
+    if moving:
+        after_each_read(
+            monkeypatch, lambda: (os.seteuid(0), os.utime(mount / "db", (1, next(touches))), os.seteuid(sidecar))
+        )
+    with not_root(sidecar):
+        checkpoints = checkpoints_of(mount, mount.with_name("store"))
+        if moving and sidecar:
+            with pytest.raises(StateError, match=f"as its owner, user {AGENT}"):
+                checkpoints.save("periodic")
+        else:
+            assert checkpoints.save("periodic").consistency == ("per-file" if moving else "instant")
+    assert {path.stat().st_uid for path in mount.glob("db*")} == {AGENT}
+    turn()

@@ -52,7 +52,7 @@ def test_unchanged_state_makes_no_periodic_checkpoint_and_no_write(root, store):
     checkpoints = checkpoints_of(root, store)
     first = checkpoints.save("periodic")
     sequence = checkpoints.journal.sequence
-    assert checkpoints.save("periodic") == checkpoints.save("final", reread=True) == first
+    assert checkpoints.save("periodic") == checkpoints.save("final") == first
     assert checkpoints.journal.sequence == sequence
     requested = checkpoints.save("requested")
     assert (requested.number, requested.sha256, requested.packs) == (2, first.sha256, ())

@@ -121,6 +121,27 @@ def test_a_half_restored_folder_is_never_checkpointed_or_adopted(root, store, tm
     assert (start(root, store).journal.history.newest, texts(root)) == (1, {"a": "1", "b": "1"})
 
 
+def test_work_done_in_a_half_restored_folder_is_saved_before_the_restore_is_finished(root, store):
+    write(root, {"a": "1"})
+    start(root, store).state.volumes[0].mark(empty=False)
+    write(root, {"notes": "written by hand"})
+    with pytest.raises(StateError, match="cannot be kept"):
+        manual.resume(recovery_of(root, store), keep_disk=True)
+    checkpoints = start(root, store)
+    assert texts(root) == {"a": "1"}
+    checkpoints.restore(2)
+    assert texts(root)["notes"] == "written by hand"
+
+
+def test_keeping_the_disk_withdraws_a_restore_that_never_began(root, store):
+    write(root, {"a": "1"})
+    start(root, store).journal.append(Decision(action="rollback", cause="manual", checkpoint=1, reason=""))
+    write(root, {"a": "2"})
+    manual.resume(recovery_of(root, store), keep_disk=True)
+    start(root, store)
+    assert texts(root) == {"a": "2"}
+
+
 def test_a_damaged_head_is_passed_over_but_never_for_an_empty_folder(root, store, caplog):
     write(root, {"a": "1"})
     checkpoints = start(root, store)

@@ -39,6 +39,13 @@ def test_put_replaces_and_create_does_not(objects):
     assert objects.get("a") == b"third"
 
 
+def test_delete_may_be_repeated(objects):
+    objects.put("a/b", b"x")
+    for _ in range(2):
+        objects.delete("a/b")
+    assert (objects.get("a/b"), objects.children("a")) == (None, [])
+
+
 def test_of_racing_creates_one_wins(objects):
     with ThreadPoolExecutor(8) as pool:
         won = list(pool.map(lambda n: objects.create("a/slot", b"%d" % n), range(8)))

@@ -4,27 +4,13 @@ import shutil
 import pytest
 
 from rollbackd.journal import writer
-from rollbackd.journal.reader import JournalDamaged, JournalReader
+from rollbackd.journal.reader import JournalDamaged
 from rollbackd.journal.records import Armed
 from rollbackd.journal.slots import NewerFormat, encode, slot_key
 from rollbackd.journal.writer import Fenced, Journal, Leased
-from rollbackd.store.agents import AgentStore, open_store
 from rollbackd.store.interface import StoreError
 from tests.parts.files import DAMAGES
-
-
-def journal(url, owner, place=None, **options):
-    return Journal(AgentStore(open_store(str(url)), "agent"), owner, place or owner, **options)
-
-
-def claimed(url, owner, place=None):
-    (result := journal(url, owner, place)).claim()
-    return result
-
-
-def read(url):
-    (reader := JournalReader(AgentStore(open_store(str(url)), "agent"))).catch_up()
-    return reader
+from tests.parts.journals import claimed, journal, read
 
 
 def test_a_newcomer_waits_until_the_lease_is_released(any_url):
@@ -122,5 +108,6 @@ def test_a_newer_format_is_refused_by_name(store):
 def test_an_owner_notices_that_the_store_was_emptied(store):
     owner = claimed(store, "owner")
     shutil.rmtree(store)
+    owner.append(Armed(revision="written into the void"))
     with pytest.raises(StoreError, match="lost this agent's journal"):
         owner.renew()

@@ -2,59 +2,9 @@
 
 import pytest
 
-from rollbackd.journal.history import History
-from rollbackd.journal.records import Checkpoint, Closed, Damage, Failure, Good, Restart, Restore
-from rollbackd.policy.model import RecoverPolicy
-from rollbackd.recovery.decide import decide, delay, pass_over, retest
-
-
-class Agent:
-    def __init__(self, **policy):
-        self.history, self.policy, self.now = History(), RecoverPolicy(**policy), 0
-
-    def record(self, record):
-        self.history.apply(0, "owner", record)
-        return record
-
-    def checkpoint(self, after=10, kind="periodic", good=True, files=1, changed=True, since=None):
-        history, previous = self.history, self.now
-        self.now += after
-        number = history.newest + 1
-        sha256 = f"{number:064}" if changed else history.checkpoints[history.head].sha256
-        fixed = {"consistency": "instant", "revision": "r", "size": 1, "parent": history.head}
-        since = previous if since is None else since
-        self.record(
-            Checkpoint(time=self.now, number=number, sha256=sha256, kind=kind, since=since, files=files, **fixed)
-        )
-        if good:
-            self.record(Good(checkpoints=[number]))
-        return number
-
-    def work(self, count, **options):
-        return [self.checkpoint(**options) for _ in range(count)]
-
-    def decide(self, cause="hang", onset=None, **options):
-        failed = self.checkpoint(**{"after": 1, "kind": "failed", "good": False} | options)
-        onset = self.now if onset is None else onset
-        self.record(Failure(time=self.now, cause=cause, detail="", onset=onset, revision="r", checkpoint=failed))
-        return self.record(decide(self.history, self.policy, self.now))
-
-    def carry_out(self, decision):
-        if decision.checkpoint:
-            self.record(Restore(time=self.now, checkpoint=decision.checkpoint))
-        else:
-            self.record(Restart(cause=decision.cause, action="restart"))
-        return decision
-
-    def fail(self, *args, **options):
-        return self.carry_out(self.decide(*args, **options))
-
-    def ladder(self, **options):
-        """The checkpoints tried by an agent that always fails, and the hold that ends them."""
-        tried = []
-        while (decision := self.fail(**options)).action != "hold":
-            tried.append(decision.checkpoint)
-        return tried, decision
+from rollbackd.journal.records import Closed, Damage, Restart, Restore
+from rollbackd.recovery.decide import delay, pass_over, retest
+from tests.parts.virtual import Agent
 
 
 def test_a_crash_is_resumed_once_for_each_incident_and_that_is_no_try():
@@ -151,16 +101,16 @@ def deeper_try_works():
     agent = Agent()
     agent.work(5)
     agent.fail()
-    assert retest(agent.history, agent.now) is None
+    assert retest(agent.history, agent.policy, agent.now) is None
     agent.fail()
     worked = agent.checkpoint(kind="final", good=False)
-    assert agent.carry_out(agent.record(retest(agent.history, agent.now))).checkpoint == 6
+    assert agent.carry_out(agent.record(retest(agent.history, agent.policy, agent.now))).checkpoint == 6
     return agent, worked
 
 
 def test_if_the_failed_state_works_after_all_it_is_kept_and_nothing_is_bad():
     agent, _ = deeper_try_works()
-    assert retest(agent.history, agent.now) is None
+    assert retest(agent.history, agent.policy, agent.now) is None
     agent.record(Closed(confirmed=True, reason=""))
     assert (agent.history.head, agent.history.bad) == (6, set())
 
@@ -168,7 +118,7 @@ def test_if_the_failed_state_works_after_all_it_is_kept_and_nothing_is_bad():
 def test_if_it_fails_again_the_state_that_worked_returns_and_the_marks_stay():
     agent, worked = deeper_try_works()
     assert agent.fail().checkpoint == worked
-    assert retest(agent.history, agent.now) is None
+    assert retest(agent.history, agent.policy, agent.now) is None
     agent.record(Closed(confirmed=True, reason=""))
     assert agent.history.bad == {5}
 
@@ -176,6 +126,21 @@ def test_if_it_fails_again_the_state_that_worked_returns_and_the_marks_stay():
 def test_if_being_stopped_ruined_the_state_that_worked_its_good_ancestor_returns():
     agent, worked = deeper_try_works()
     assert [agent.fail().checkpoint for _ in range(3)] == [worked, 4, 2]
+
+
+def test_a_retest_does_not_discard_more_than_max_loss():
+    agent = Agent(maxLoss=100)
+    agent.work(5)
+    agent.fail()
+    agent.fail()
+    assert retest(agent.history, agent.policy, agent.now + 100)
+    assert retest(agent.history, agent.policy, agent.now + 102) is None
+
+
+def test_an_agent_that_wiped_its_state_is_not_resumed_on_nothing():
+    agent = Agent()
+    agent.work(2)
+    assert agent.decide("crash", files=0).checkpoint == 2
 
 
 def test_a_damaged_checkpoint_is_passed_over_without_using_a_try():

@@ -65,6 +65,12 @@ def test_a_policy_as_people_save_it_means_the_same(load, content):
         ("state: {exclude: cache/}", "state.exclude must be a list"),
         ("state:\n\tpaths: [a]", "line 2"),
         ("state:\n  exclude: [a]\n  exclude: [b]", "line 3: exclude is set twice"),
+        ("state: {exclude: [*.log]}", "put quotes round a pattern"),
+        ("state: {paths: [/data], preserve: [/data/auth.json]}", "write '/auth.json'"),
+        ("state: {preserve: [./auth.json]}", "write '/auth.json'"),
+        ("state: &a {x: *a}", "contains itself"),
+        ("kind: rollbackpolicy", "has kind 'rollbackpolicy'"),
+        ("checkpoint: {scratchSize: lots}", "'lots' is not a size"),
         ("- a", "must be a mapping"),
         (f"{WHOLE}---\n{WHOLE}", "holds 2 policies"),
         (f"{WHOLE}recover: {{attempts: 1}}", "recover is outside spec"),
@@ -75,6 +81,13 @@ def test_a_policy_as_people_save_it_means_the_same(load, content):
 def test_a_wrong_policy_names_the_file_and_the_cause(load, content, message):
     with pytest.raises(UsageError, match=r"policy\.yaml.*" + re.escape(message)):
         load(content)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("1Gi", 1 << 30), ("64MiB", 64 << 20), ("1.5 GB", 15 * 10**8), ("500k", 500_000), (0, 0)]
+)
+def test_sizes(load, text, size):
+    assert load(f"checkpoint: {{cacheSize: {text}}}").checkpoint.cache_size == size
 
 
 def test_paths_are_relative_to_the_file(load, tmp_path):

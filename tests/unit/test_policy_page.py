@@ -19,7 +19,7 @@ def rows(model, prefix=""):
         if isinstance(default, BaseModel):
             yield from rows(type(default), f"{name}.")
             continue
-        if default and "x-kubernetes-int-or-string" in schema[field.alias]:
+        if isinstance(default, int | float) and "x-kubernetes-int-or-string" in schema[field.alias]:
             default = format_duration(default)
         shown = "" if default in (None, ()) else f"`{default if isinstance(default, str) else json.dumps(default)}`"
         yield f"| `{name}` | {shown} | {field.description} |\n"

@@ -6,9 +6,10 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 
-POLL = 0.01
+from rollbackd.agent.group import Group
+
+POLL = 0.002
 GROUP_EXIT_TIMEOUT = 1.0
 
 # If we are killed, its input closes and it ends the agent, which the next `run` must not restore beneath.
@@ -17,6 +18,7 @@ _GUARD = 'read -r group && ! read -r _ && kill -s KILL -- "-$group"'
 
 class Child:
     def __init__(self, process: asyncio.subprocess.Process, guard: "subprocess.Popen[bytes]") -> None:
+        self.group = Group(process.pid)
         self._process, self._guard = process, guard
 
     @classmethod
@@ -46,9 +48,9 @@ class Child:
 
     async def stop(self, grace: float = 0) -> None:
         """Ends the whole group: what the agent left running would write to the state during a restore."""
-        if grace and self._signal(signal.SIGTERM):
+        if grace and self.group.signal(signal.SIGTERM):
             await self._gone(grace)
-        self._signal(signal.SIGKILL)
+        self.group.signal(signal.SIGKILL)
         await self._process.wait()
         await self._gone(GROUP_EXIT_TIMEOUT)
         self._guard.communicate(b"\n")
@@ -56,26 +58,8 @@ class Child:
     async def _gone(self, timeout: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                while self._signal(0) and not _only_zombies(self._process.pid):
+                while self.group.alive:
                     await asyncio.sleep(POLL)
-
-    def _signal(self, number: int) -> bool:
-        try:
-            os.killpg(self._process.pid, number)
-        except (ProcessLookupError, PermissionError):
-            return False
-        return True
-
-
-def _only_zombies(group: int) -> bool:
-    """Orphans that nobody reaps, as in a container with no init, stay in their group. Only Linux can tell us."""
-    states = set()
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError, ValueError):
-            state, _, its_group, *_ = path.read_bytes().rpartition(b")")[2].split()
-            if int(its_group) == group:
-                states.add(state)
-    return states == {b"Z"}
 
 
 def describe_exit(code: int) -> str:

@@ -15,10 +15,8 @@ async def on_port(app: web.Application, host: str | None, port: int) -> AsyncIte
     async with _running(app) as runner:
         try:
             await web.TCPSite(runner, host, port).start()
-        except OSError as error:
-            raise RollbackdError(
-                f"cannot listen on {host or ''}:{port}: {error.strerror}. Choose another address."
-            ) from None
+        except (OSError, UnicodeError) as error:
+            raise RollbackdError(f"cannot listen on {host or ''}:{port}: {error}. Choose another address.") from None
         yield
 
 

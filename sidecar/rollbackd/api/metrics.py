@@ -15,6 +15,7 @@ from rollbackd.protocol.status import Status
 class Metrics(Collector):
     def __init__(self, journal: Journal, status: Callable[[], Status]) -> None:
         self.checkpoint_failures = 0
+        self.upkeep_failures = 0
         self._journal, self._status = journal, status
 
     def collect(self) -> Iterator[Metric]:
@@ -31,11 +32,21 @@ class Metrics(Collector):
         yield metric(
             "checkpoint_failures_total", "Checkpoints that this sidecar could not take.", self.checkpoint_failures
         )
+        yield metric("upkeep_failures_total", "Prunes and scrubs that failed.", self.upkeep_failures)
         if not status.history_known:
             return
         history, queued = self._journal.history, list(self._journal.queued)
         newest, good = history.checkpoints.get(history.newest), status.last_good
         unsaved = sum(isinstance(record, Failure) and record.checkpoint is None for record in queued)
+        yield metric(
+            "stored_bytes", "The size of the agent's packs.", sum(p.size for p in list(history.packs.values()))
+        )
+        yield metric("damaged_packs", "Packs that were found damaged.", len(history.damaged_packs))
+        yield metric(
+            "last_checkpoint_instant",
+            "0 if the last checkpoint is per-file.",
+            not newest or newest.consistency == "instant",
+        )
         yield metric("held", "1 while the agent is held.", status.held)
         yield metric("damaged_checkpoints", "Checkpoints that were found damaged.", len(history.damaged))
         yield metric(

@@ -15,7 +15,11 @@ from rollbackd.protocol import signing
 from rollbackd.protocol.calls import (
     MAX_BODY_SIZE,
     CheckpointCall,
+    DeferCall,
     Message,
+    PinCall,
+    PruneAnswer,
+    PruneCall,
     RestoreAnswer,
     RestoreCall,
     ResumeAnswer,
@@ -33,6 +37,9 @@ class Controls(Protocol):
     def status(self) -> Status: ...
     def heartbeat(self) -> None: ...
     async def checkpoint(self, call: CheckpointCall) -> CheckpointInfo: ...
+    async def defer(self, call: DeferCall) -> Message: ...
+    async def pin(self, call: PinCall) -> CheckpointInfo: ...
+    async def prune(self, call: PruneCall) -> PruneAnswer: ...
     async def restore(self, call: RestoreCall) -> RestoreAnswer: ...
     async def resume(self, call: ResumeCall) -> ResumeAnswer: ...
 
@@ -84,7 +91,9 @@ def agent_app(controls: Controls) -> web.Application:
         return web.json_response({})
 
     return _app(
-        web.post("/v1/heartbeat", heartbeat), web.post("/v1/checkpoints", _call(CheckpointCall, controls.checkpoint))
+        web.post("/v1/heartbeat", heartbeat),
+        web.post("/v1/defer", _call(DeferCall, controls.defer)),
+        web.post("/v1/checkpoints", _call(CheckpointCall, controls.checkpoint)),
     )
 
 
@@ -96,6 +105,8 @@ def admin_app(controls: Controls) -> web.Application:
         web.post("/v1/status", _call(Message, status)),
         web.post("/v1/checkpoints", _call(CheckpointCall, controls.checkpoint)),
         web.post("/v1/restore", _call(RestoreCall, controls.restore)),
+        web.post("/v1/pin", _call(PinCall, controls.pin)),
+        web.post("/v1/prune", _call(PruneCall, controls.prune)),
         web.post("/v1/resume", _call(ResumeCall, controls.resume)),
     )
 

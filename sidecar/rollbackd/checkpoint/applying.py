@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 from rollbackd.checkpoint.errors import StateError
 from rollbackd.checkpoint.plan import Plan
 from rollbackd.checkpoint.scope import name_of, parent_of
-from rollbackd.checkpoint.staging import WRITE_FLAGS, Staged, write_all
-from rollbackd.checkpoint.threads import in_threads
+from rollbackd.checkpoint.staging import WRITE_FLAGS, Staged
+from rollbackd.checkpoint.threads import batches, in_threads
 from rollbackd.checkpoint.tree import Entry
-from rollbackd.checkpoint.volume import READ_FLAGS, opened
+from rollbackd.checkpoint.volume import READ_FLAGS, opened, write_all
 
 SYNCERS = 8
 
@@ -36,7 +36,7 @@ class Applier:
                     self._complete(descriptor, file.entry)
 
         whole = [self._staged[path] for path in self._plan.write]
-        in_threads(complete, [whole[at : at + 64] for at in range(0, len(whole), 64)], SYNCERS)
+        in_threads(complete, list(batches(whole, 64)), SYNCERS)
 
     def apply(self) -> None:
         for parent, paths in sorted(_by_folder(self._plan.remove).items(), reverse=True):

@@ -46,19 +46,19 @@ def store_blob(pieces: Pieces, data: bytes) -> Blob:
 class BlobReader:
     """Reads many blobs a level at a time, so that requests are few. It keeps what it reads: use it for one job."""
 
-    def __init__(self, pieces: Pieces) -> None:
-        self._pieces = pieces
+    def __init__(self, pieces: Pieces, cached: bool = True) -> None:
+        self._pieces, self._cached = pieces, cached
         self._read: dict[bytes, bytes] = {}
 
     def piece(self, digest: bytes) -> bytes:
-        self._fetch([digest])
+        self.fetch([digest])
         return self._read[digest]
 
     def leaves(self, blobs: Iterable[Blob]) -> dict[Blob, list[bytes]]:
         levels = {blob: [blob.digest] for blob in blobs}
         below = {blob: blob.widths()[1:] for blob in levels if blob.size > blob.piece}
         while below:
-            self._fetch(digest for blob in below for digest in levels[blob])
+            self.fetch(digest for blob in below for digest in levels[blob])
             for blob, widths in below.items():
                 levels[blob] = cut(self._joined(levels[blob], widths.pop(0) * HASH_SIZE), HASH_SIZE)
             below = {blob: widths for blob, widths in below.items() if widths}
@@ -66,11 +66,12 @@ class BlobReader:
 
     def contents(self, blobs: Iterable[Blob]) -> dict[Blob, bytes]:
         leaves = self.leaves(blobs)
-        self._fetch(digest for digests in leaves.values() for digest in digests)
+        self.fetch(digest for digests in leaves.values() for digest in digests)
         return {blob: self._joined(digests, blob.size) for blob, digests in leaves.items()}
 
-    def _fetch(self, digests: Iterable[bytes]) -> None:
-        self._pieces.fetch((digest for digest in digests if digest not in self._read), self._read.__setitem__)
+    def fetch(self, digests: Iterable[bytes]) -> None:
+        unread = (digest for digest in digests if digest not in self._read)
+        self._pieces.fetch(unread, self._read.__setitem__, self._cached)
 
     def _joined(self, digests: list[bytes], size: int) -> bytes:
         if sum(len(self._read[digest]) for digest in digests) != size:

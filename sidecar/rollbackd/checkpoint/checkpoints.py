@@ -5,28 +5,33 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
 from rollbackd.checkpoint.blobs import BlobReader
 from rollbackd.checkpoint.capture import Capture, Capturer
-from rollbackd.checkpoint.errors import CheckpointDamaged, Damaged, StateError
+from rollbackd.checkpoint.errors import CheckpointDamaged, Damaged, StateError, Unwanted
 from rollbackd.checkpoint.pieces import Pieces
 from rollbackd.checkpoint.restore import carry_out
 from rollbackd.checkpoint.rewinding import PreservedDamaged, Rewind
+from rollbackd.checkpoint.scratch import Scratch
 from rollbackd.checkpoint.state import State
 from rollbackd.checkpoint.threads import Progress, no_progress
+from rollbackd.checkpoint.torn import SUFFIXES, torn_files
 from rollbackd.checkpoint.tree import Tree, read_tree
 from rollbackd.checkpoint.verify import Verifier
 from rollbackd.checkpoint.volume import Volume
 from rollbackd.checkpoint.walk import is_empty
 from rollbackd.journal.history import History
+from rollbackd.journal.lookup import find_checkpoint
 from rollbackd.journal.records import Checkpoint, Damage, Restore, Unchanged
 from rollbackd.journal.writer import Journal
 from rollbackd.protocol.calls import Kind
+from rollbackd.store.interface import StoreError
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
+
+TORN_RETRIES = (0.01, 0.01, 0.02, 0.03, 0.05, 0.08, 0.1, 0.2, 0.2, 0.3)
 
 
 class Checkpoints:
@@ -35,42 +40,67 @@ class Checkpoints:
     def __init__(
         self,
         journal: Journal,
+        pieces: Pieces,
         state: State,
         revision: str,
-        scratch: Path | None,
+        scratch: Scratch,
+        max_pause: float = 0,
         progress: Progress = no_progress,
-        pieces: Pieces | None = None,
     ) -> None:
-        self.journal, self.state, self.revision = journal, state, revision
+        self.journal, self.pieces, self.state, self.revision = journal, pieces, state, revision
+        self.capturer = Capturer(state, pieces, scratch, max_pause, progress)
         self.at_head_since: float | None = None
         """When the files were last known to equal head."""
         self._progress = progress
-        self._pieces = pieces or Pieces(journal.store)
-        self._capturer = Capturer(state, self._pieces, scratch, progress)
+        self._prunes = 0
+        self._head: tuple[str, Tree] | None = None
 
     @property
     def half_restored(self) -> bool:
         return any(volume.half_restored for volume in self.state.volumes)
 
-    def capture(self, reread: bool = False) -> Capture:
-        self._pieces.learn(self.journal.history)
-        if self._record_damaged_packs() or reread:
-            self._capturer.forget()
-        return self._capturer.capture()
+    def capture(self, thoroughly: bool = False) -> Capture:
+        prunes = self.journal.history.prunes
+        self.pieces.learn(self.journal.history)
+        # After either, a piece that the capturer remembers storing may be gone.
+        if self._record_damaged_packs() or prunes != self._prunes:
+            self.capturer.forget()
+        self._prunes = prunes
+        return self.capturer.capture(thoroughly)
 
-    def save(self, kind: Kind, label: str | None = None, reread: bool = False) -> Checkpoint | None:
+    def save(
+        self, kind: Kind, label: str | None = None, wanted: Callable[[], bool] = lambda: True
+    ) -> Checkpoint | None:
         """Returns head. A `periodic` or `final` save of unchanged state makes no new checkpoint."""
         if self.half_restored:
             raise StateError("the state is half restored. Finish that with 'rollbackd resume' or 'rollbackd run'.")
-        return self.commit(self.capture(reread), kind, label)
+        ended, head = kind in ("failed", "final"), self._head_record
+        for wait in (*(() if ended else TORN_RETRIES), None):
+            torn = self._torn(capture := self.capture(thoroughly=ended))
+            if wait is None or torn.items() <= (head.torn.items() if head else set()):
+                break
+            time.sleep(wait)
+        if not wanted():
+            raise Unwanted
+        for path in torn.keys() - (head.torn.keys() if head else set()):
+            log.warning("%r is not whole JSON. No checkpoint becomes good until it is mended or excluded.", path)
+        return self.commit(capture, kind, label, torn=torn)
 
-    def commit(self, capture: Capture, kind: Kind, label: str | None = None, aside: bool = False) -> Checkpoint | None:
-        history = self.journal.history
-        head = history.checkpoints.get(history.head or 0)
+    def commit(
+        self,
+        capture: Capture,
+        kind: Kind,
+        label: str | None = None,
+        aside: bool = False,
+        torn: dict[str, str] | None = None,
+    ) -> Checkpoint | None:
+        head = self._head_record
         unchanged = capture.sha256 == head.sha256 if head else capture.file_count == 0
         volumes = {} if aside else self._ids([volume for volume, look in capture.looks.items() if not look.empty])
 
         def record(history: History) -> Checkpoint:
+            if history.prunes != self._prunes:
+                raise StoreError("a prune reached the journal late, during this checkpoint. Try again.")
             return Checkpoint(
                 time=capture.ended,
                 number=history.newest + 1,
@@ -83,28 +113,36 @@ class Checkpoints:
                 since=capture.ended if unchanged else self.at_head_since or (head.time if head else capture.began),
                 files=capture.file_count,
                 size=capture.size,
-                packs=tuple(self._pieces.uncommitted),
+                packs=tuple(self.pieces.uncommitted),
                 volumes=volumes,
                 aside=aside,
+                paused=capture.paused,
+                torn=torn or {},
             )
 
         if unchanged and kind in ("periodic", "final", "adopted"):
-            self._commit_unchanged(volumes if head else {})
-            saved = head
+            self._commit_unchanged(volumes)
         else:
-            saved = self.journal.append_from(record)
-            self._pieces.uncommitted.clear()
+            head = self.journal.append_from(record)
+            self.pieces.uncommitted.clear()
         if not aside:
-            self.at_head_since = capture.began
-        return saved
+            self.at_head_since, self._head = capture.began, (capture.sha256, capture.tree)
+        return head
 
     def tree(self, number: int) -> Tree:
-        sha256 = self.journal.history.checkpoints[number].sha256
-        return self._mended(number, lambda: read_tree(BlobReader(self._pieces), sha256, self.state.scope.paths))
+        sha256 = self._sha256(number)
+        return self._mended(number, lambda: read_tree(BlobReader(self.pieces), sha256, self.state.scope.paths))
 
-    def verify(self, number: int) -> None:
-        sha256 = self.journal.history.checkpoints[number].sha256
-        self._mended(number, lambda: Verifier(self._pieces).check(sha256))
+    def verify(self, number: int, beside_disk: bool = False) -> None:
+        """`beside_disk` reads only what a restore over the last capture would need."""
+
+        def check() -> None:
+            verifier = Verifier(self.pieces, cached=beside_disk)
+            if beside_disk and self.capturer.last:
+                verifier.assume(self.capturer.last)
+            verifier.check(self._sha256(number))
+
+        self._mended(number, check)
 
     def restore(self, number: int, volumes: Sequence[Volume] | None = None) -> None:
         """The agent must be stopped. Whatever this would overwrite is in the store first."""
@@ -121,63 +159,83 @@ class Checkpoints:
             else:
                 volume.remove_own_folder()
 
+    def mend(self) -> bool:
+        """If damage has been met and not yet recorded, records it, and stores again what the disk still has."""
+        if not self._record_damaged_packs():
+            return False
+        self.capturer.forget()
+        self.capture()
+        self._commit_unchanged({})
+        return True
+
+    def record_damaged(self, number: int, damage: Damaged, loudly: bool = False) -> None:
+        if loudly:
+            log.error("checkpoint %d is damaged, and will be passed over: %s", number, damage)
+        if number not in self.journal.history.damaged:
+            self.journal.append(Damage(packs=(), checkpoint=number, detail=str(damage)))
+
+    @property
+    def _head_record(self) -> Checkpoint | None:
+        return self.journal.history.checkpoints.get(self.journal.history.head or 0)
+
+    def _sha256(self, number: int) -> str:
+        return find_checkpoint(self.journal.history, number).sha256
+
+    def _torn(self, capture: Capture) -> dict[str, str]:
+        history, head = self.journal.history, self._head_record
+        if not any(path.endswith(SUFFIXES) for path in capture.files):
+            return {}
+        with suppress(Damaged):  # the next capture mends it
+            if head and not (self._head and self._head[0] == head.sha256):
+                paths = self.state.scope.paths
+                self._head = head.sha256, read_tree(BlobReader(self.pieces), head.sha256, paths, like=capture.tree)
+            # A file that the agent has started from and gone on working with is as it should be.
+            started_from = history.checkpoints.get(history.started_from or 0)
+            inherited = dict(head.torn.items() - (started_from.torn.items() if started_from else ())) if head else {}
+            return torn_files(capture, self._head[1] if head and self._head else None, inherited, self.pieces)
+        return {}
+
     def _restore(self, number: int, volumes: Sequence[Volume]) -> None:
-        history, current, reader = self.journal.history, self.capture(), BlobReader(self._pieces)
-        overwrites = not self.half_restored and not all(current.looks[volume].empty for volume in volumes)
-        known = {history.checkpoints[known].sha256 for known in (history.head, history.newest) if known}
-        if overwrites and current.sha256 not in known:
+        history, current, reader = self.journal.history, self.capture(), BlobReader(self.pieces)
+        rewind = Rewind(history, current, self.pieces, reader, self._sha256(number))
+        overwrites = not all(current.looks[volume].empty for volume in volumes)
+        if overwrites and self.half_restored:
+            overwrites = rewind.finds_new_work()
+        if overwrites and current.sha256 not in {self._sha256(n) for n in (history.head, history.newest) if n}:
             self.commit(current, "failed", aside=True)
         self._commit_unchanged({})
-        rewind = Rewind(history, current, self._pieces, reader)
-        plans = rewind.plans(number, volumes, os.geteuid())
+        plans = rewind.plans(volumes, os.geteuid())
         if overwrites:
             rewind.check_undo(plans)
-        carry_out(plans, current, self._pieces, reader, self._progress)
+        carry_out(plans, current, self.pieces, reader, self._progress)
 
     def _mended(self, number: int, read: Callable[[], T]) -> T:
-        """Each time that `read` meets new damage, stores again what the disk still has, and tries again."""
-        self._pieces.learn(self.journal.history)
+        """Each time that `read` meets new damage, mends what it can and tries again."""
+        self.pieces.learn(self.journal.history)
         while True:
             try:
                 return read()
             except PreservedDamaged as damage:
-                if not self._mend():
-                    log.error(
-                        "checkpoint %d is damaged (%s), so preserved files come from an older one",
-                        damage.number,
-                        damage,
-                    )
-                    self._record_damaged(damage.number, damage)
+                if not self.mend():
+                    self.record_damaged(damage.number, damage, loudly=True)
             except Damaged as damage:
-                if not self._mend():
-                    self._record_damaged(number, damage)
+                if not self.mend():
+                    self.record_damaged(number, damage)
                     raise CheckpointDamaged(number, damage) from None
 
-    def _mend(self) -> bool:
-        if not self._record_damaged_packs():
-            return False
-        self.capture(reread=True)
-        self._commit_unchanged({})
-        return True
-
     def _record_damaged_packs(self) -> bool:
-        found = sorted(self._pieces.damaged.keys() - self.journal.history.damaged_packs)
-        if found:
-            detail = "; ".join(f"packs/{name} {self._pieces.damaged[name]}" for name in found[:3])
+        damaged = self.pieces.index.damaged
+        if found := sorted(damaged.keys() - self.journal.history.damaged_packs):
+            detail = "; ".join(f"packs/{name} {damaged[name]}" for name in found[:3])
             log.error("the store is damaged: %s. What is still on disk will be stored again.", detail)
             self.journal.append(Damage(packs=tuple(found), checkpoint=None, detail=detail))
         return bool(found)
 
-    def _record_damaged(self, number: int, damage: Damaged) -> None:
-        if number not in self.journal.history.damaged:
-            self.journal.append(Damage(packs=(), checkpoint=number, detail=str(damage)))
-
     def _commit_unchanged(self, volumes: dict[str, str]) -> None:
-        if self.journal.history.head is None:
-            return
-        if self._pieces.uncommitted or volumes.items() - self.journal.history.volumes.items():
-            self.journal.append(Unchanged(packs=tuple(self._pieces.uncommitted), volumes=volumes))
-            self._pieces.uncommitted.clear()
+        history = self.journal.history
+        if history.head and (self.pieces.uncommitted or volumes.items() - history.volumes.items()):
+            self.journal.append(Unchanged(packs=tuple(self.pieces.uncommitted), volumes=volumes))
+            self.pieces.uncommitted.clear()
 
     def _ids(self, volumes: Sequence[Volume]) -> dict[str, str]:
         ids = {}

@@ -24,3 +24,7 @@ class StateError(RollbackdError):
             f"cannot {verb} {path!r}: {error.strerror}. "
             "Check its owner, its mode and the free space, or add it to state.exclude."
         )
+
+
+class Unwanted(Exception):
+    """The capture is not to become a checkpoint after all."""

@@ -1,6 +1,7 @@
 """The bytes of a pack: compressed pieces, then a table of them."""
 
 import hashlib
+import re
 import secrets
 import struct
 import threading
@@ -24,11 +25,15 @@ class _Zstd(threading.local):
 _zstd = _Zstd()
 
 
-def compress(piece: bytes) -> bytes:
+def is_name(name: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{32}", name))
+
+
+def compress(piece: bytes | memoryview) -> bytes:
     return _zstd.compressor.compress(piece)
 
 
-def verified(digest: bytes, frame: bytes) -> bytes | None:
+def verified(digest: bytes, frame: bytes | memoryview) -> bytes | None:
     """The piece in `frame`, if it is the one named `digest`."""
     try:
         if not 0 <= zstandard.frame_content_size(frame) <= MAX_PIECE:

@@ -1,12 +1,13 @@
-"""An agent's pieces in the store: where each is, adding new ones, and fetching them verified."""
+"""An agent's pieces in the store: adding new ones, and fetching them verified."""
 
 import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
 
 from rollbackd.checkpoint import packs
+from rollbackd.checkpoint.cache import PackCache
 from rollbackd.checkpoint.errors import Damaged
+from rollbackd.checkpoint.index import Index, Place
 from rollbackd.checkpoint.threads import in_threads
 from rollbackd.journal.history import History
 from rollbackd.journal.records import Pack
@@ -17,48 +18,28 @@ MAX_GAP = 256 << 10  # reading past this much costs less than another request
 FETCHERS = 6
 
 
-class _Place(NamedTuple):
-    pack: str
-    offset: int
-    length: int
-    digest: bytes
-
-
 class Pieces:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, cache: PackCache | None = None) -> None:
+        self.store, self.index = store, Index(store)
         self.uncommitted: list[Pack] = []
         """Packs that are uploaded, and that the next record must name."""
-        self.damaged: dict[str, str] = {}
-        """What is wrong with each pack that new checkpoints must not rely on."""
-        self._store = store
-        self._known: set[str] = set()
-        self._places: dict[bytes, tuple[_Place, ...]] = {}
+        self._cache = cache
         self._lock = threading.Lock()
         self._unsent: set[bytes] = set()
         self._frames: dict[bytes, bytes] = {}
         self._frames_size = 0
 
     def learn(self, history: History) -> None:
-        """Reads the tables of the history's packs that are new to us."""
-
-        def read_table(pack: Pack) -> None:
-            table = self._store.get(f"packs/{pack.name}", pack.table, pack.size - pack.table)
-            if table is not None and packs.table_is_intact(pack, table):
-                self._index(pack, table)
-            else:
-                self.damaged[pack.name] = "is missing" if table is None else "is cut short or has a wrong table"
-                self._known.add(pack.name)
-
-        in_threads(read_table, [history.packs[name] for name in history.packs.keys() - self._known], 16)
-        for name in history.damaged_packs:
-            self.damaged.setdefault(name, "is damaged")
         self.uncommitted = [pack for pack in self.uncommitted if pack.name not in history.packs]
+        self.index.follow(history, self.uncommitted)
 
-    def add(self, piece: bytes) -> bytes:
+    def add(self, piece: bytes | memoryview) -> bytes:
         """Returns the piece's hash. It is in the store after `flush`. Safe across threads."""
         digest = hashlib.sha256(piece).digest()
+        if self.index.is_sound(digest):
+            return digest
         with self._lock:
-            if digest in self._unsent or any(p.pack not in self.damaged for p in self._places.get(digest, ())):
+            if digest in self._unsent:
                 return digest
             self._unsent.add(digest)
         frame = packs.compress(piece)
@@ -74,55 +55,66 @@ class Pieces:
             if self._frames_size < at_least:
                 return
             frames, self._frames, self._frames_size = self._frames, {}, 0
+        digests = list(frames)
         try:
-            pack, data = packs.build_pack(frames)
-            self._store.put(f"packs/{pack.name}", data)
-            self._index(pack, data[pack.table :])
+            pack, table = self.upload(frames)
+            self.index.add(pack, table)
             self.uncommitted.append(pack)
         finally:
             with self._lock:
-                self._unsent.difference_update(frames)
+                self._unsent.difference_update(digests)
 
-    def fetch(self, digests: Iterable[bytes], deliver: Callable[[bytes, bytes], None]) -> None:
+    def upload(self, frames: dict[bytes, bytes]) -> tuple[Pack, bytes]:
+        """Returns the new pack and its table. Empties `frames`, to hold their bytes only once meanwhile."""
+        pack, data = packs.build_pack(frames)
+        frames.clear()
+        self.store.put(f"packs/{pack.name}", data)
+        if self._cache:
+            self._cache.put(pack.name, data)
+        return pack, data[pack.table :]
+
+    def fetch(self, digests: Iterable[bytes], deliver: Callable[[bytes, bytes], None], cached: bool = True) -> None:
         """Calls `deliver(hash, piece)` once for each, from several threads, with verified bytes only."""
         wanted = set(digests)
-        tried: set[_Place] = set()
+        tried: set[Place] = set()
 
-        def read(span: list[_Place]) -> None:
-            pack, start = span[0].pack, span[0].offset
-            data = self._store.get(f"packs/{pack}", start, span[-1].offset + span[-1].length - start)
+        def take(span: list[Place], data: bytes | None) -> bool:
+            view, start, whole = memoryview(data or b""), span[0].offset, True
             for _, offset, length, digest in span:
-                piece = packs.verified(digest, (data or b"")[offset - start : offset - start + length])
-                if piece is None:
-                    self.damaged[pack] = "is missing" if data is None else "does not match its SHA-256"
-                else:
-                    deliver(digest, piece)
-                    wanted.remove(digest)
+                if digest in wanted:
+                    if (piece := packs.verified(digest, view[offset - start : offset - start + length])) is None:
+                        whole = False
+                    else:
+                        deliver(digest, piece)
+                        wanted.remove(digest)
+            return whole
+
+        def read(span: list[Place]) -> None:
+            pack, start, length = span[0].pack, span[0].offset, span[-1].offset + span[-1].length - span[0].offset
+            if cached and self._cache and (data := self._cache.get(pack, start, length)) and take(span, data):
+                return
+            if not take(span, data := self.store.get(f"packs/{pack}", start, length)):
+                self.index.damaged[pack] = "is missing" if data is None else "does not match its SHA-256"
 
         while wanted:
-            places = sorted(self._best_place(digest, tried) for digest in wanted)
+            places = sorted(self._next_place(digest, tried) for digest in wanted)
             tried.update(places)
             in_threads(read, list(_spans(places)), FETCHERS)
 
-    def _best_place(self, digest: bytes, tried: set[_Place]) -> _Place:
-        places = self._places.get(digest, ())
-        if untried := [place for place in places if place not in tried]:
-            return min(untried, key=lambda place: place.pack in self.damaged)
+    def _next_place(self, digest: bytes, tried: set[Place]) -> Place:
+        places, damaged = self.index.places(digest), self.index.damaged
+        for place in places:
+            if place not in tried:
+                return place
         if places:
-            raise Damaged(f"packs/{places[0].pack} {self.damaged[places[0].pack]}")
-        suspects = "".join(f"; packs/{name} {fault}" for name, fault in list(self.damaged.items())[-3:])
+            raise Damaged(f"packs/{places[0].pack} {damaged[places[0].pack]}")
+        suspects = "".join(f"; packs/{name} {fault}" for name, fault in list(damaged.items())[-3:])
         raise Damaged(f"piece {digest.hex()[:12]} is in no readable pack{suspects}")
 
-    def _index(self, pack: Pack, table: bytes) -> None:
-        with self._lock:
-            for digest, offset, length in packs.table_rows(table):
-                self._places[digest] = (_Place(pack.name, offset, length, digest), *self._places.get(digest, ()))
-            self._known.add(pack.name)
 
-
-def _spans(places: list[_Place]) -> Iterator[list[_Place]]:
+def _spans(places: list[Place]) -> Iterator[list[Place]]:
     """Groups sorted places into runs that are each worth one request."""
-    span: list[_Place] = []
+    span: list[Place] = []
     for place in places:
         if span and (place.pack != span[-1].pack or place.offset - span[-1].offset - span[-1].length > MAX_GAP):
             yield span

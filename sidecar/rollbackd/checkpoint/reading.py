@@ -3,25 +3,27 @@
 import os
 import sqlite3
 import stat
-import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from itertools import groupby
+from typing import Generic, NamedTuple, TypeVar
 
-from rollbackd.checkpoint.blobs import PIECE_SIZE, SQLITE_PIECE_SIZE, Blob, blob_of, cut
+from rollbackd.checkpoint.blobs import PIECE_SIZE, SQLITE_PIECE_SIZE, Blob, blob_of
 from rollbackd.checkpoint.errors import StateError
 from rollbackd.checkpoint.pieces import Pieces
 from rollbackd.checkpoint.scope import name_of, parent_of
-from rollbackd.checkpoint.sqlite import copy_database, has_header
-from rollbackd.checkpoint.threads import Meter, Progress, in_threads
+from rollbackd.checkpoint.scratch import Scratch
+from rollbackd.checkpoint.sqlite import HEADER, copy_database, has_header
+from rollbackd.checkpoint.threads import Meter, Progress, batches, in_threads
 from rollbackd.checkpoint.volume import READ_FLAGS, Volume, opened
 from rollbackd.checkpoint.walk import GONE, Stamp, file_stamp
+
+K = TypeVar("K", bound=Hashable)
 
 READERS = 4
 BATCH_SIZE = 8 << 20
 BATCH_FILES = 256
-READ_SIZE = 1 << 20
+READ_SIZE = 256 << 10  # stays in the processor's cache between the read and the hash
 
 
 class Content(NamedTuple):
@@ -29,8 +31,8 @@ class Content(NamedTuple):
     leaves: bytes
 
 
-class _Part(NamedTuple):
-    path: str
+class _Part(NamedTuple, Generic[K]):
+    file: K
     start: int
     length: int
 
@@ -45,23 +47,34 @@ def read_files(pieces: Pieces, volume: Volume, sizes: dict[str, int], progress: 
     """Reads in parallel, so the result for a file that moves meanwhile is worthless, or absent."""
     meter = Meter(progress, "Reading", sum(sizes.values()))
 
-    def read_batch(batch: list[_Part]) -> list[_Read | None]:
-        reads = [_read_part(pieces, volume, part) for part in batch]
+    def read_batch(batch: list[_Part[str]]) -> list[tuple[str, _Read]]:
+        reads = []
+        for parent, parts in groupby(batch, lambda part: parent_of(part.file)):
+            path = parent
+            try:
+                with volume.folder(parent) as folder:
+                    for path, start, length in parts:
+                        if read := _read_in(pieces, folder, name_of(path), start, length):
+                            reads.append((path, read))
+            except OSError as error:
+                if error.errno not in GONE:
+                    raise StateError.at("read", path, error) from None
         meter.advance(sum(part.length for part in batch))
         return reads
 
-    batches = list(_batches(sizes))
-    by_file: dict[str, list[_Read]] = defaultdict(list)
-    for batch, reads in zip(batches, in_threads(read_batch, batches, READERS), strict=True):
-        for part, read in zip(batch, reads, strict=True):
-            if read:
-                by_file[part.path].append(read)
-    return {
-        path: _content(pieces, reads) for path, reads in by_file.items() if sum(r.size for r in reads) == sizes[path]
-    }
+    return _in_parts(pieces, sizes, read_batch)
 
 
-def read_moving_file(pieces: Pieces, volume: Volume, path: str, scratch: Path | None) -> tuple[Stamp, Content] | None:
+def read_copies(pieces: Pieces, scratch: int, spans: dict[K, range]) -> dict[K, Content]:
+    """Reads files that lie one after another in a scratch file."""
+
+    def read_batch(batch: list[_Part[K]]) -> list[tuple[K, _Read]]:
+        return [(key, _read(pieces, scratch, start, length, spans[key].start)) for key, start, length in batch]
+
+    return _in_parts(pieces, {key: len(span) for key, span in spans.items()}, read_batch)
+
+
+def read_moving_file(pieces: Pieces, volume: Volume, path: str, scratch: Scratch) -> tuple[Stamp, Content] | None:
     """The best that can be had of a file that will not keep still. None if it has gone."""
     try:
         with volume.folder(parent_of(path)) as folder, opened(name_of(path), READ_FLAGS, folder) as file:
@@ -70,55 +83,76 @@ def read_moving_file(pieces: Pieces, volume: Volume, path: str, scratch: Path | 
                 return None
             if not has_header(file):
                 return stamp, _content(pieces, [_read(pieces, file, 0, stamp.size)])
-        with tempfile.TemporaryDirectory(dir=scratch, prefix="rollbackd-") as copies:
-            copy_database(volume.local(path), copy := Path(copies, "copy"))
-            with copy.open("rb") as copied:
-                return stamp, _content(pieces, [_read(pieces, copied.fileno(), 0, copy.stat().st_size)])
-    except sqlite3.Error as error:
-        raise StateError(
-            f"the database {path!r} keeps changing, and cannot be read in one transaction ({error}). "
-            "The next checkpoint tries again; if this lasts, have the agent ask for checkpoints between its writes."
-        ) from None
     except OSError as error:
         if error.errno in GONE:
             return None
         raise StateError.at("read", path, error) from None
+    return stamp, _read_database(pieces, volume.local(path), path, stamp, scratch)
 
 
-def _batches(sizes: dict[str, int]) -> Iterator[list[_Part]]:
-    """Small files together and large ones in parts, so that each thread gets work worth handing over."""
-    batch: list[_Part] = []
-    batch_size = 0
-    for path, size in sizes.items():
-        for start in range(0, size or 1, BATCH_SIZE):
-            batch.append(_Part(path, start, min(BATCH_SIZE, size - start)))
-            batch_size += batch[-1].length
-            if batch_size >= BATCH_SIZE or len(batch) >= BATCH_FILES:
-                yield batch
-                batch, batch_size = [], 0
-    if batch:
-        yield batch
+def _read_database(pieces: Pieces, local: str, path: str, stamp: Stamp, scratch: Scratch) -> Content:
+    def refusal(why: object, advice: str) -> StateError:
+        return StateError(
+            f"the database {path!r} keeps changing, and cannot be read in one transaction ({why}). {advice}"
+        )
 
-
-def _read_part(pieces: Pieces, volume: Volume, part: _Part) -> _Read | None:
+    # SQLite makes -wal and -shm if they are missing. Root gives them to the database's owner; others cannot.
+    if os.geteuid() not in (0, stamp.uid):
+        raise refusal("opening it could lock its owner out", f"Run rollbackd as its owner, user {stamp.uid}.")
     try:
-        with volume.folder(parent_of(part.path)) as folder, opened(name_of(part.path), READ_FLAGS, folder) as file:
-            return _read(pieces, file, part.start, part.length)
+        if stamp.size > scratch.room():
+            raise refusal("there is no room for a copy", "Raise checkpoint.scratchSize, or free some local disk.")
+        copy, copy_path = scratch.named_file()
+        with copy:
+            copy_database(local, copy_path)
+            return _content(pieces, [_read(pieces, copy.fileno(), 0, os.fstat(copy.fileno()).st_size)])
+    except (sqlite3.Error, OSError) as error:
+        raise refusal(error, "If this lasts, have the agent ask for checkpoints between its writes.") from None
+
+
+def _in_parts(
+    pieces: Pieces, sizes: dict[K, int], read_batch: Callable[[list[_Part[K]]], list[tuple[K, _Read]]]
+) -> dict[K, Content]:
+    """Small files together and large ones in parts, so that each thread gets work worth handing over."""
+    parts = (
+        _Part(file, start, min(BATCH_SIZE, size - start))
+        for file, size in sizes.items()
+        for start in range(0, size or 1, BATCH_SIZE)
+    )
+    by_file: dict[K, list[_Read]] = defaultdict(list)
+    for reads in in_threads(read_batch, list(batches(parts, BATCH_FILES, BATCH_SIZE, lambda p: p.length)), READERS):
+        for file, read in reads:
+            by_file[file].append(read)
+    whole = {file: reads for file, reads in by_file.items() if sum(read.size for read in reads) == sizes[file]}
+    return {file: _content(pieces, reads) for file, reads in whole.items()}
+
+
+def _read_in(pieces: Pieces, folder: int, name: str, start: int, length: int) -> _Read | None:
+    try:
+        file = os.open(name, READ_FLAGS, dir_fd=folder)
     except OSError as error:
         if error.errno in GONE:
             return None
-        raise StateError.at("read", part.path, error) from None
+        raise
+    try:
+        return _read(pieces, file, start, length)
+    finally:
+        os.close(file)
 
 
-def _read(pieces: Pieces, file: int, start: int, length: int) -> _Read:
-    piece = SQLITE_PIECE_SIZE if has_header(file) else PIECE_SIZE
+def _read(pieces: Pieces, file: int, start: int, length: int, base: int = 0) -> _Read:
+    """`base` is where the file begins in the descriptor."""
+    data = os.pread(file, min(READ_SIZE, length), base + start)
+    header = os.pread(file, len(HEADER), base) if start else data
+    piece, size = SQLITE_PIECE_SIZE if header.startswith(HEADER) else PIECE_SIZE, 0
     digests: list[bytes] = []
-    size = 0
-    while data := os.pread(file, min(READ_SIZE, length - size), start + size):
-        digests += map(pieces.add, cut(data, piece))
+    while data:
+        view = memoryview(data)
+        digests += [pieces.add(view[at : at + piece]) for at in range(0, len(data), piece)]
         size += len(data)
         if len(data) % piece or size == length:
             break
+        data = os.pread(file, min(READ_SIZE, length - size), base + start + size)
     return _Read(size, piece, b"".join(digests) or pieces.add(b""))
 
 

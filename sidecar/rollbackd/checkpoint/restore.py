@@ -1,7 +1,7 @@
 """Carries out plans so that nothing changes until all that is needed, on every volume, has been verified."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -63,8 +63,9 @@ def copy_to(folder: Path, pieces: Pieces, sha256: str, progress: Progress) -> No
         carry_out([plan], nothing, pieces, reader, progress, durable=False)
         volume.unmark()
     finally:
-        if not volume.half_restored:
-            volume.remove_own_folder()
+        with suppress(OSError):  # the error that brought us here says more
+            if not volume.half_restored:
+                volume.remove_own_folder()
 
 
 def _under(path: str, tree: Tree) -> Tree:

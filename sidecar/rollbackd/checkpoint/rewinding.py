@@ -1,16 +1,19 @@
 """Plans a restore over live state: what is rewound, what is preserved, and that what goes is safe in the store."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
-from rollbackd.checkpoint.blobs import BlobReader
+from rollbackd.checkpoint.blobs import HASH_SIZE, BlobReader, cut
 from rollbackd.checkpoint.capture import Capture
 from rollbackd.checkpoint.errors import Damaged, StateError
 from rollbackd.checkpoint.pieces import Pieces
 from rollbackd.checkpoint.plan import Plan, plan_restore, preserved, rewound
-from rollbackd.checkpoint.tree import Entry, Tree, read_tree
+from rollbackd.checkpoint.tree import Entry, Tree, read_manifest, read_tree
 from rollbackd.checkpoint.verify import Verifier
 from rollbackd.checkpoint.volume import Volume
 from rollbackd.journal.history import History
+
+MIXED_PIECES = 2  # in a file whose patching was cut off: the piece being written, and the last
 
 
 class PreservedDamaged(Damaged):
@@ -22,47 +25,72 @@ class PreservedDamaged(Damaged):
 
 
 class Rewind:
-    def __init__(self, history: History, current: Capture, pieces: Pieces, reader: BlobReader) -> None:
+    def __init__(self, history: History, current: Capture, pieces: Pieces, reader: BlobReader, sha256: str) -> None:
         self._history, self._current, self._pieces, self._reader = history, current, pieces, reader
-        self._paths = current.tree.scope.paths
+        self._target = self._tree(sha256)
 
-    def plans(self, number: int, volumes: Sequence[Volume], uid: int) -> list[Plan]:
-        target = read_tree(self._reader, self._history.checkpoints[number].sha256, self._paths)
-        if not set(target.scope.paths) & set(self._paths):
+    def plans(self, volumes: Sequence[Volume], uid: int) -> list[Plan]:
+        then, now = self._target.scope.paths, self._current.tree.scope.paths
+        if not set(then) & set(now):
             raise StateError(
-                f"checkpoint {number} holds {', '.join(target.scope.paths)}, and the state is "
-                f"{', '.join(self._paths)}. Use the same paths, or copy it out with 'rollbackd restore --to'."
+                f"that checkpoint holds {', '.join(then)}, and the state is {', '.join(now)}. "
+                "Use the same paths, or copy it out with 'rollbackd restore --to'."
             )
         plans = []
         for volume in volumes:
-            wanted = rewound(target, self._current.tree, volume)
+            wanted = rewound(self._target, self._current.tree, volume)
             if volume.was_empty or self._current.looks[volume].empty:
-                wanted = self._with_preserved(wanted, target, volume)
-            plans.append(plan_restore(volume, self._current, target, wanted, uid))
+                wanted = self._preserved(volume) | wanted
+            plans.append(plan_restore(volume, self._current, self._target, wanted, uid))
         return plans
 
     def check_undo(self, plans: list[Plan]) -> None:
         """Reads back what the plans discard, because the store may have lost it since we uploaded it."""
-        read_tree(self._reader, self._current.sha256)
-        verifier, files = Verifier(self._pieces, self._reader), self._current.files
+        current, verifier = self._current, Verifier(self._pieces)
         patched = self._reader.leaves(entry.blob for plan in plans for entry in plan.patch.values())
         verifier.intact.update(digest for digests in patched.values() for digest in digests)
-        discarded = (path for plan in plans for path in (*plan.remove, *plan.patch) if path in files)
-        verifier.check_blobs(files[path][1].blob for path in discarded)
+        paths = (path for plan in plans for path in (*plan.remove, *plan.patch) if path in current.files)
+        listings = dict(current.tree.listings.values()).keys() - dict(self._target.listings.values()).keys()
+        read_manifest(verifier.reader, current.sha256)
+        verifier.check_blobs([*listings, *(current.files[path][1].blob for path in paths)])
 
-    def _with_preserved(self, wanted: dict[str, Entry], target: Tree, volume: Volume) -> dict[str, Entry]:
-        """Adds the newest stored copies, for a volume that has none of its own."""
-        history = self._history
-        if not (target.scope.preserve or self._current.tree.scope.preserve):
-            return wanted
+    def finds_new_work(self) -> bool:
+        """Whether a half-restored state holds anything but what it held before, and what was being restored."""
+        history, sources = self._history, [self._target]
+        for number in {history.head, history.newest}:
+            if number and number not in history.damaged:
+                try:
+                    sources.append(self._tree(history.checkpoints[number].sha256))
+                except Damaged:
+                    return True
+        for path, (_, content) in self._current.files.items():
+            blobs = {tree.entries[path].blob for tree in sources if path in tree.entries}
+            if content.blob in blobs:
+                continue
+            if len(blobs) < 2 or content.blob.size <= content.blob.piece:
+                return True
+            versions = self._reader.leaves(blob for blob in blobs if blob.digest).values()
+            leaves = zip_longest(cut(content.leaves, HASH_SIZE), *versions)
+            if sum(found is not None and found not in known for found, *known in leaves) > MIXED_PIECES:
+                return True
+        return False
+
+    def _tree(self, sha256: str) -> Tree:
+        return read_tree(self._reader, sha256, self._current.tree.scope.paths, like=self._current.tree)
+
+    def _preserved(self, volume: Volume) -> dict[str, Entry]:
+        """The newest stored copies, for a volume that has none of its own."""
+        history, target, today = self._history, self._target, self._current.tree
+        if not (target.scope.preserve or today.scope.preserve):
+            return {}
         usable = (c for c in reversed(history.checkpoints.values()) if c.files and not c.aside)
         newest = next((c for c in usable if c.number not in history.damaged), None)
         if newest is None:
-            return wanted | preserved(target, self._current.tree, volume)
+            return preserved(target, today, volume)
         try:
-            tree = read_tree(self._reader, newest.sha256, self._paths)
-            copies = preserved(tree, self._current.tree, volume) | preserved(tree, target, volume)
-            Verifier(self._pieces, self._reader).check_blobs(e.blob for e in copies.values() if e.type == "file")
+            tree = self._tree(newest.sha256)
+            copies = preserved(tree, today, volume) | preserved(tree, target, volume)
+            Verifier(self._pieces, cached=True).check_blobs(e.blob for e in copies.values() if e.type == "file")
         except Damaged as damage:
             raise PreservedDamaged(newest.number, damage) from None
-        return copies | wanted
+        return copies

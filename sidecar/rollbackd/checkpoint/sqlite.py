@@ -25,8 +25,11 @@ def is_database(folder: int, name: str) -> bool:
         return False
 
 
-def copy_database(source: str, copy: Path) -> None:
-    """Raises sqlite3.Error. Closing any descriptor of `source` meanwhile would drop our lock on it."""
+def copy_database(source: str, copy: str) -> None:
+    """Unlinks `copy`, which the caller holds open. Raises sqlite3.Error.
+
+    Closing any descriptor of `source` meanwhile would drop our lock on it.
+    """
     deadline = time.monotonic() + COPY_TIMEOUT
 
     def check_deadline(status: int, remaining: int, total: int) -> None:
@@ -35,9 +38,11 @@ def copy_database(source: str, copy: Path) -> None:
 
     # Read-only, so that closing it never checkpoints the agent's WAL.
     uri = f"{Path(source).as_uri()}?mode=ro"
-    with closing(sqlite3.connect(uri, LOCK_TIMEOUT, uri=True)) as live, closing(sqlite3.connect(copy)) as target:
-        # backup() alone ignores the timeout, and starts again after each write. In a transaction it does neither.
-        live.execute("BEGIN")
-        live.execute("PRAGMA schema_version")
-        target.execute("PRAGMA synchronous = OFF")
-        live.backup(target, pages=4096, progress=check_deadline)
+    with closing(sqlite3.connect(copy)) as target:
+        target.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA locking_mode = EXCLUSIVE")
+        os.unlink(copy)
+        with closing(sqlite3.connect(uri, LOCK_TIMEOUT, uri=True)) as live:
+            # backup() alone ignores the timeout, and starts again after each write. In a transaction it does neither.
+            live.execute("BEGIN")
+            live.execute("PRAGMA schema_version")
+            live.backup(target, pages=4096, progress=check_deadline)

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import cache
 
 from rollbackd.checkpoint.blobs import HASH_SIZE, BlobReader, cut
-from rollbackd.checkpoint.capture import Files
+from rollbackd.checkpoint.contents import Files
 from rollbackd.checkpoint.errors import Damaged, StateError
 from rollbackd.checkpoint.pieces import Pieces
 from rollbackd.checkpoint.plan import Plan
 from rollbackd.checkpoint.threads import Meter, Progress
 from rollbackd.checkpoint.tree import Entry
-from rollbackd.checkpoint.volume import opened
+from rollbackd.checkpoint.volume import opened, write_all
 
 WRITE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
 
@@ -76,12 +76,6 @@ def fetch_pieces(pieces: Pieces, staged: dict[str, Staged], staging: int, progre
         meter.advance(len(piece) * len(uses[digest]))
 
     pieces.fetch(uses, deliver)
-
-
-def write_all(file: int, data: bytes, offset: int) -> None:
-    while data:
-        written = os.pwrite(file, data, offset)
-        data, offset = data[written:], offset + written
 
 
 @cache

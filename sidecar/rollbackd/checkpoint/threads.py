@@ -1,7 +1,7 @@
-"""Work on many files or packs at once, and word of how far it has come."""
+"""Ways to divide long work: into batches, among threads and into steps, with word of how far it has come."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -10,6 +10,40 @@ R = TypeVar("R")
 
 Progress = Callable[[str, int, int], None]
 """Is told what is being done, how much of it is done, and how much there is."""
+
+Steps = Generator[None, None, T]
+"""Work that yields wherever a checkpoint or a recovery may come between."""
+
+
+def advance(steps: Steps[T]) -> tuple[T] | None:
+    """Takes one step. After the last, returns the result."""
+    try:
+        next(steps)
+    except StopIteration as done:
+        return (done.value,)
+    return None
+
+
+def finish(steps: Steps[T]) -> T:
+    while not (result := advance(steps)):
+        pass
+    return result[0]
+
+
+def batches(
+    items: Iterable[T], count: int, size: int = 1, size_of: Callable[[T], int] = lambda _: 0
+) -> Iterator[list[T]]:
+    """Each ends with the item that brings it to `count` items or to `size`."""
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        batch.append(item)
+        total += size_of(item)
+        if len(batch) >= count or total >= size:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
 
 
 def no_progress(activity: str, done: int, total: int) -> None:

@@ -1,27 +1,37 @@
-"""Reads checkpoints back from the store and checks every byte, each piece once."""
+"""Reads checkpoints back from the store itself and checks every byte, each piece once."""
 
 from collections.abc import Iterable
 
-from rollbackd.checkpoint.blobs import Blob, BlobReader
+from rollbackd.checkpoint.blobs import HASH_SIZE, Blob, BlobReader, cut
+from rollbackd.checkpoint.capture import Capture
 from rollbackd.checkpoint.pieces import Pieces
-from rollbackd.checkpoint.tree import read_tree
+from rollbackd.checkpoint.tree import Tree, read_tree
 
 
 class Verifier:
-    def __init__(self, pieces: Pieces, reader: BlobReader | None = None) -> None:
+    def __init__(self, pieces: Pieces, cached: bool = False) -> None:
         self.intact: set[bytes] = set()
-        """The hashes of the pieces that need not be read again."""
-        self._pieces = pieces
-        self._reader = reader or BlobReader(pieces)
+        """The hashes of the pieces that need not be read."""
+        self._pieces, self._cached = pieces, cached
+        self.reader = BlobReader(pieces, cached)
+        self._last: Tree | None = None
         self._intact_blobs: set[Blob] = set()
+
+    def assume(self, capture: Capture) -> None:
+        """Takes all that it holds for intact."""
+        self._last = capture.tree
+        for _, (blob, leaves) in capture.files.values():
+            self._intact_blobs.add(blob)
+            if blob.size > blob.piece:
+                self.intact.update(cut(leaves, HASH_SIZE))
 
     def check(self, sha256: str) -> None:
         """Raises Damaged."""
-        entries = read_tree(self._reader, sha256).entries.values()
-        self.check_blobs(entry.blob for entry in entries if entry.type == "file")
+        self._last = read_tree(self.reader, sha256, like=self._last)
+        self.check_blobs(entry.blob for entry in self._last.entries.values() if entry.type == "file")
 
     def check_blobs(self, blobs: Iterable[Blob]) -> None:
-        leaves = self._reader.leaves(set(blobs) - self._intact_blobs)
+        leaves = self.reader.leaves(set(blobs) - self._intact_blobs)
         digests = {digest for digests in leaves.values() for digest in digests}
-        self._pieces.fetch(digests - self.intact, lambda digest, _: self.intact.add(digest))
+        self._pieces.fetch(digests - self.intact, lambda digest, _: self.intact.add(digest), self._cached)
         self._intact_blobs.update(leaves)

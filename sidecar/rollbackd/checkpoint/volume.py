@@ -27,6 +27,12 @@ def opened(name: str, flags: int, folder: int | None, mode: int = 0o600) -> Iter
         os.close(descriptor)
 
 
+def write_all(file: int, data: bytes | memoryview, offset: int) -> None:
+    while data:
+        written = os.pwrite(file, data, offset)
+        data, offset = data[written:], offset + written
+
+
 @dataclass(frozen=True)
 class Volume:
     path: str

@@ -9,15 +9,28 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
+from rollbackd.checkpoint.pieces import Pieces
+from rollbackd.checkpoint.prune import preview, prune
+from rollbackd.checkpoint.threads import finish
 from rollbackd.cli import output
 from rollbackd.cli.admin import ask_sidecar
-from rollbackd.cli.offline import checked_state, owning
+from rollbackd.cli.offline import checked_state, keep_rule, owning, owning_journal
 from rollbackd.cli.options import Config, Json, Name, State, Store, parse_address
 from rollbackd.cli.stored import copy_checkpoint, verify
 from rollbackd.cli.target import Target
 from rollbackd.errors import UsageError
 from rollbackd.journal.lookup import find_checkpoint
-from rollbackd.protocol.calls import CheckpointCall, Message, RestoreAnswer, RestoreCall, ResumeAnswer, ResumeCall
+from rollbackd.protocol.calls import (
+    CheckpointCall,
+    Message,
+    PinCall,
+    PruneAnswer,
+    PruneCall,
+    RestoreAnswer,
+    RestoreCall,
+    ResumeAnswer,
+    ResumeCall,
+)
 from rollbackd.protocol.pod import POD_UID_VARIABLE
 from rollbackd.protocol.status import CheckpointInfo, Status
 from rollbackd.recovery import manual
@@ -32,6 +45,7 @@ app = Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _WHICH = "A number, a hash prefix, a label, head or good."
+Which = Annotated[str, Argument(metavar="[CHECKPOINT]", help=_WHICH)]
 
 
 @app.callback(invoke_without_command=True)
@@ -84,7 +98,7 @@ def _checkpoint(
         if not os.path.exists(path):
             raise UsageError(f"the state folder {path} does not exist. Check --state.")
     with output.progress_bar() as progress:
-        if not (saved := ask_sidecar(target.folder, "/v1/checkpoints", call, CheckpointInfo)):
+        if not (saved := target.ask("/v1/checkpoints", call, CheckpointInfo)):
             with owning(target, progress, new_agent=True) as recovery:
                 saved = checkpoint_info(recovery.journal.history, manual.checkpoint(recovery, label))
     print(saved.model_dump_json() if as_json else f"Saved checkpoint {output.describe(saved)}.")
@@ -92,7 +106,7 @@ def _checkpoint(
 
 @app.command("restore")
 def _restore(
-    checkpoint: Annotated[str, Argument(metavar="[CHECKPOINT]", help=_WHICH)] = "head",
+    checkpoint: Which = "head",
     state: State = None,
     to: Annotated[Path | None, Option(metavar="DIR", help="Write a copy into this empty folder instead.")] = None,
     config: Config = None,
@@ -102,14 +116,14 @@ def _restore(
 ) -> None:
     """Put a checkpoint back. The state as it is now is saved first."""
     target = Target.of(state, config, store, name)
-    if not (to or target.policy.state.paths):
+    if not (to or target.policy.state.paths or name):
         raise UsageError("say where to restore: --state DIR for the agent's own folder, or --to DIR for a copy.")
     with output.progress_bar() as progress:
         if to:
             number = copy_checkpoint(target.read_journal(), checkpoint, to, progress)
             answer: RestoreAnswer | None = RestoreAnswer(checkpoint=number, undo=None, done=True)
         else:
-            answer = ask_sidecar(target.folder, "/v1/restore", RestoreCall(checkpoint=checkpoint), RestoreAnswer)
+            answer = target.ask("/v1/restore", RestoreCall(checkpoint=checkpoint), RestoreAnswer)
         if not answer:
             with owning(target, progress) as recovery:
                 answer = manual.restore(recovery, find_checkpoint(recovery.journal.history, checkpoint).number, None)
@@ -128,7 +142,7 @@ def _resume(
     """End a hold."""
     target = Target.of(state, config, store, name)
     with output.progress_bar() as progress:
-        if not (answer := ask_sidecar(target.folder, "/v1/resume", ResumeCall(keep_disk=keep_disk), ResumeAnswer)):
+        if not (answer := target.ask("/v1/resume", ResumeCall(keep_disk=keep_disk), ResumeAnswer)):
             with owning(target, progress) as recovery:
                 answer = manual.resume(recovery, keep_disk)
     print(answer.model_dump_json() if as_json else answer.message)
@@ -175,9 +189,64 @@ def _verify(
 ) -> None:
     """Read checkpoints back, and check every byte against its SHA-256."""
     with output.progress_bar() as progress:
-        result = verify(Target.of(state, config, store, name).read_journal(), checkpoint, progress)
+        result = verify(Target.of(state, config, store, name).read_journal(whole=not checkpoint), checkpoint, progress)
     print(result.model_dump_json() if as_json else output.describe_verification(result))
     raise Exit(0 if result.intact else 1)
+
+
+@app.command("pin")
+def _pin(
+    checkpoint: Which = "head",
+    state: State = None,
+    config: Config = None,
+    store: Store = None,
+    name: Name = None,
+    as_json: Json = False,
+) -> None:
+    """Keep a checkpoint until it is unpinned."""
+    _set_pin(Target.of(state, config, store, name), PinCall(checkpoint=checkpoint, pinned=True), as_json)
+
+
+@app.command("unpin")
+def _unpin(
+    checkpoint: Which = "head",
+    state: State = None,
+    config: Config = None,
+    store: Store = None,
+    name: Name = None,
+    as_json: Json = False,
+) -> None:
+    """Leave a checkpoint to retention again."""
+    _set_pin(Target.of(state, config, store, name), PinCall(checkpoint=checkpoint, pinned=False), as_json)
+
+
+def _set_pin(target: Target, call: PinCall, as_json: bool) -> None:
+    if not (info := target.ask("/v1/pin", call, CheckpointInfo)):
+        with owning_journal(target) as journal:
+            info = checkpoint_info(journal.history, manual.pin(journal, call))
+    print(info.model_dump_json() if as_json else f"Checkpoint {info.number} is {'' if info.pinned else 'not '}pinned.")
+
+
+@app.command("prune")
+def _prune(
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say which checkpoints would go.")] = False,
+    state: State = None,
+    config: Config = None,
+    store: Store = None,
+    name: Name = None,
+    as_json: Json = False,
+) -> None:
+    """Apply retention now. A running sidecar also does so unasked."""
+    target = Target.of(state, config, store, name)
+    with output.progress_bar():
+        answer = target.ask("/v1/prune", PruneCall(dry_run=dry_run), PruneAnswer)
+        if not answer and dry_run:
+            (reader := target.read_journal()).require_whole()
+            answer = preview(reader.history, keep_rule(target, reader.history))
+        if not answer:
+            with owning_journal(target) as journal:
+                answer = finish(prune(journal, Pieces(journal.store), keep_rule(target, journal.history)))
+    print(answer.model_dump_json() if as_json else output.describe_prune(answer, dry_run))
 
 
 @app.command("sidecar")

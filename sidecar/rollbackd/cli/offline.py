@@ -3,6 +3,7 @@
 import os
 import secrets
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -10,7 +11,9 @@ from rollbackd.checkpoint.blobs import BlobReader
 from rollbackd.checkpoint.checkpoints import Checkpoints
 from rollbackd.checkpoint.errors import Damaged
 from rollbackd.checkpoint.pieces import Pieces
+from rollbackd.checkpoint.prune import Keep
 from rollbackd.checkpoint.scope import is_within
+from rollbackd.checkpoint.scratch import Scratch
 from rollbackd.checkpoint.state import State, local_state
 from rollbackd.checkpoint.threads import Progress
 from rollbackd.checkpoint.tree import read_manifest
@@ -20,8 +23,9 @@ from rollbackd.journal.history import History
 from rollbackd.journal.lease import RENEW_INTERVAL
 from rollbackd.journal.writer import Journal
 from rollbackd.policy.model import StatePolicy
+from rollbackd.recovery.keep import keep, retention_of
 from rollbackd.recovery.steps import Recovery
-from rollbackd.supervisor.place import locked
+from rollbackd.supervisor.place import locked, state_locked
 
 _PATTERNS = ("exclude", "transient", "preserve")
 
@@ -40,33 +44,51 @@ def checked_state(policy: StatePolicy, url: str) -> State:
 
 
 @contextmanager
-def owning(target: Target, progress: Progress, new_agent: bool = False) -> Iterator[Recovery]:
+def owning_journal(target: Target, new_agent: bool = False) -> Iterator[Journal]:
     if target.pod:
         raise RollbackdError("this pod's sidecar is not answering. Try again when it has restarted.")
-    if not target.policy.state.paths:
-        checked_state(target.policy.state, target.url)
     with locked(target.folder) as (_, place):
         journal = Journal(target.store, f"command-{secrets.token_hex(6)}", place)
-        journal.catch_up()
-        journal.require_whole()
-        history, pieces = journal.history, Pieces(target.store)
-        if history.head is None and not new_agent:
-            raise target.no_history()
-        state = checked_state(_with_known_patterns(target.policy.state, history, pieces), target.url)
-        revision = history.checkpoints[history.head].revision if history.head else ""
+        if not new_agent:
+            journal.catch_up()
+            journal.require_whole()
+            if journal.history.head is None:
+                raise target.no_history()
         journal.claim()
         with _leased(journal):
-            yield Recovery(Checkpoints(journal, state, revision, None, progress, pieces), target.policy.recover)
+            yield journal
 
 
-def _with_known_patterns(policy: StatePolicy, history: History, pieces: Pieces) -> StatePolicy:
-    """A forgotten --config must not store what is excluded, or rewind what is preserved."""
-    if policy.model_fields_set.isdisjoint(_PATTERNS):
+@contextmanager
+def owning(target: Target, progress: Progress, new_agent: bool = False) -> Iterator[Recovery]:
+    policy = target.policy
+    paths = () if target.pod else checked_state(policy.state, target.url).scope.paths
+    with owning_journal(target, new_agent) as journal, state_locked(paths):
+        history, pieces = journal.history, Pieces(target.store)
         pieces.learn(history)
-        for checkpoint in reversed(history.checkpoints.values()):
-            with suppress(Damaged):
-                scope, _ = read_manifest(BlobReader(pieces), checkpoint.sha256)
+        state = local_state(_completed(policy.state, paths, history, pieces))
+        revision = history.checkpoints[history.head].revision if history.head else ""
+        scratch = Scratch(size=policy.checkpoint.scratch_size)
+        yield Recovery(Checkpoints(journal, pieces, state, revision, scratch, progress=progress), policy.recover)
+
+
+def keep_rule(target: Target, history: History) -> Keep:
+    """A forgotten --config must not prune by the defaults what the agent's own policy keeps."""
+    given = "keep" in target.policy.checkpoint.model_fields_set
+    retention = history.retention if history.retention and not given else retention_of(target.policy)
+    return lambda history: keep(history, retention, time.time())
+
+
+def _completed(policy: StatePolicy, paths: tuple[str, ...], history: History, pieces: Pieces) -> StatePolicy:
+    """A forgotten flag must not drop a folder, store what is excluded, or rewind what is preserved."""
+    for checkpoint in (c for c in reversed(history.checkpoints.values()) if not c.aside):
+        with suppress(Damaged):
+            scope, _ = read_manifest(BlobReader(pieces), checkpoint.sha256)
+            if set(paths) < set(scope.paths):
+                raise UsageError(f"this agent's state is {', '.join(scope.paths)}. Name each with --state.")
+            if policy.model_fields_set.isdisjoint(_PATTERNS):
                 return policy.model_copy(update={name: getattr(scope, name) for name in _PATTERNS})
+            break
     return policy
 
 

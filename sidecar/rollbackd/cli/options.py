@@ -7,9 +7,7 @@ from typer import Option
 
 from rollbackd.errors import UsageError
 
-State = Annotated[
-    list[Path] | None, Option("--state", metavar="DIR", help="The agent's state folder. May be repeated.")
-]
+State = Annotated[list[str] | None, Option("--state", metavar="DIR", help="The agent's state folder. May be repeated.")]
 Config = Annotated[Path | None, Option("--config", metavar="FILE", help="A policy: a RollbackPolicy, or its spec.")]
 Store = Annotated[
     str | None,

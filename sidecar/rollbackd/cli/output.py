@@ -14,7 +14,7 @@ from rich.text import Text
 from rollbackd.checkpoint.threads import Progress, no_progress
 from rollbackd.cli.stored import Verification
 from rollbackd.policy.duration import format_duration
-from rollbackd.protocol.calls import RestoreAnswer
+from rollbackd.protocol.calls import PruneAnswer, RestoreAnswer
 from rollbackd.protocol.status import CheckpointInfo, Status
 
 _STYLES = {"good": "green", "bad": "red", "Running": "green", "Recovering": "yellow", "Held": "red", "Fenced": "red"}
@@ -40,7 +40,8 @@ def progress_bar() -> Iterator[Progress]:
 
 def describe(checkpoint: CheckpointInfo) -> str:
     files = f"{checkpoint.files:,} file{'' if checkpoint.files == 1 else 's'}"
-    return f"{checkpoint.number} ({checkpoint.sha256[:12]}): {files}, {decimal(checkpoint.size)}"
+    note = ", per-file as the files kept changing" if checkpoint.consistency == "per-file" else ""
+    return f"{checkpoint.number} ({checkpoint.sha256[:12]}): {files}, {decimal(checkpoint.size)}{note}"
 
 
 def print_history(checkpoints: Sequence[CheckpointInfo]) -> None:
@@ -48,13 +49,14 @@ def print_history(checkpoints: Sequence[CheckpointInfo]) -> None:
     for heading in ("#", "SHA-256", "TIME", "KIND", "VERDICT", "SIZE"):
         table.add_column(heading, justify="right" if heading in ("#", "SIZE") else "left", no_wrap=True)
     table.add_column("NOTES", overflow="fold")
-    for c in checkpoints:
+    for above, c in zip([None, *(c.number for c in checkpoints)], checkpoints, strict=False):
         notes = {
             "head": c.head,
-            f"from {c.parent}": c.parent not in (None, c.number - 1),
+            f"from {c.parent}": c.parent not in (None, above),
             "pinned": c.pinned,
             "damaged": c.damaged,
             "per-file": c.consistency == "per-file",
+            "torn": c.torn,
             f'"{c.label}"': c.label,
         }
         # A failed state is no candidate for a rollback, unless the agent goes on to work from it.
@@ -71,6 +73,8 @@ def print_status(status: Status) -> None:
         "Phase": Text.assemble((status.phase, _STYLES.get(status.phase, "")), status.message and f": {status.message}"),
         "Detects": detects,
         "Head": status.head and f"{describe(status.head)}, {status.head.verdict}, {_ago(status.head.time)}",
+        "Torn": status.head
+        and "\n".join(f"{path!r} is not whole JSON, so head cannot become good" for path in status.head.torn),
         "Last good": f"{describe(status.last_good)}, {_ago(status.last_good.time)}" if status.last_good else "none yet",
         "Recoveries": str(status.recoveries),
         "Last rollback": status.last_rollback and _ago(status.last_rollback),
@@ -110,6 +114,12 @@ def describe_restore(answer: RestoreAnswer, copy: Path | None) -> str:
     done = "Restored checkpoint {}, verified." if answer.done else "The pod will be replaced to restore checkpoint {}."
     undo = f" To undo this, restore checkpoint {answer.undo}." if answer.undo not in (None, answer.checkpoint) else ""
     return done.format(answer.checkpoint) + undo
+
+
+def describe_prune(answer: PruneAnswer, dry_run: bool) -> str:
+    if dry_run:
+        return f"Would keep {answer.kept} checkpoints, and drop {', '.join(map(str, answer.checkpoints)) or 'none'}."
+    return f"Kept {answer.kept} checkpoints, dropped {len(answer.checkpoints)}, and freed {decimal(answer.freed)}."
 
 
 def describe_verification(result: Verification) -> str:

@@ -29,17 +29,32 @@ class Verification(Message):
 
 
 def copy_checkpoint(journal: JournalReader, text: str, folder: Path, progress: Progress) -> int:
-    checkpoint = _find(journal, text)
-    pieces = Pieces(journal.store)
-    pieces.learn(journal.history)
-    try:
-        copy_to(folder, pieces, checkpoint.sha256, progress)
-    except Damaged as damage:
-        raise CheckpointDamaged(checkpoint.number, damage) from None
-    return checkpoint.number
+    while True:
+        checkpoint, pieces = _find(journal, text), Pieces(journal.store)
+        pieces.learn(journal.history)
+        try:
+            copy_to(folder, pieces, checkpoint.sha256, progress)
+            return checkpoint.number
+        except Damaged as damage:
+            if not _was_pruned(journal):
+                raise CheckpointDamaged(checkpoint.number, damage) from None
 
 
 def verify(journal: JournalReader, text: str | None, progress: Progress) -> Verification:
+    while (result := _verify(journal, text, progress)).faults and _was_pruned(journal):
+        pass
+    return result
+
+
+def _was_pruned(journal: JournalReader) -> bool:
+    """A pack that a running sidecar has repacked since we read the journal is missing, but nothing is damaged."""
+    prunes = journal.history.prunes
+    if not journal.faults:
+        journal.catch_up()
+    return journal.history.prunes != prunes
+
+
+def _verify(journal: JournalReader, text: str | None, progress: Progress) -> Verification:
     checkpoints = [_find(journal, text)] if text else list(journal.history.checkpoints.values())
     pieces = Pieces(journal.store)
     pieces.learn(journal.history)
@@ -53,7 +68,7 @@ def verify(journal: JournalReader, text: str | None, progress: Progress) -> Veri
             results.append(Verified(number=checkpoint.number, sha256=checkpoint.sha256, damage=str(damage)))
     faults = [f"{slot_key(sequence)} {fault}" for sequence, fault in journal.faults.items()]
     intact = (bool(text) or not faults) and not any(result.damage for result in results)
-    faults += [f"packs/{name} {fault}" for name, fault in sorted(pieces.damaged.items())]
+    faults += [f"packs/{name} {fault}" for name, fault in sorted(pieces.index.damaged.items())]
     return Verification(intact=intact, checkpoints=results, faults=faults)
 
 

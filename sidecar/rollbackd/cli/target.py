@@ -4,18 +4,24 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import ValidationError
 
+from rollbackd.cli.admin import ask_sidecar
 from rollbackd.errors import RollbackdError, UsageError
 from rollbackd.journal.reader import JournalReader
-from rollbackd.policy.load import load_policy
+from rollbackd.policy.load import load_policy, parse_policy
 from rollbackd.policy.model import Policy
 from rollbackd.policy.names import check_name, name_for
+from rollbackd.protocol.calls import Message
 from rollbackd.protocol.pod import CONFIG_VARIABLE, PodConfig
+from rollbackd.protocol.status import Status
 from rollbackd.store.agents import AgentStore, agent_names, open_store, store_url
 from rollbackd.store.interface import Store
 from rollbackd.supervisor.place import local_folder
+
+M = TypeVar("M", bound=Message)
 
 
 def pod_config() -> PodConfig | None:
@@ -40,16 +46,19 @@ class Target:
     pod: PodConfig | None = None
 
     @classmethod
-    def of(cls, state: list[Path] | None, config: Path | None, store: str | None, name: str | None) -> "Target":
-        if "" in (store, name):
-            raise UsageError("--store and --name cannot be empty. Give a value, or leave the flag out.")
+    def of(cls, state: list[str] | None, config: Path | None, store: str | None, name: str | None) -> "Target":
+        if "" in (store, name, *(state or ())):
+            raise UsageError("--state, --store and --name cannot be empty. Give a value, or leave the flag out.")
         if pod := pod_config():
             url = store_url(store or pod.policy.store.url)
             is_own = name in (None, pod.name) and url == store_url(pod.policy.store.url)
             return cls(pod.policy, url, name or pod.name, pod if is_own else None)
         policy = load_policy(config)
         paths = tuple(os.path.realpath(os.path.expanduser(path)) for path in state or policy.state.paths)
-        policy = policy.model_copy(update={"state": policy.state.model_copy(update={"paths": paths})})
+        with_paths = parse_policy(
+            {"state": policy.state.model_dump(exclude_unset=True) | {"paths": paths}}, "the policy"
+        )
+        policy = policy.model_copy(update={"state": with_paths.state})
         return cls(policy, store_url(store or policy.store.url), name or (name_for(min(paths)) if paths else None))
 
     @cached_property
@@ -72,13 +81,25 @@ class Target:
         """Where this agent's sidecar is to be found, if it runs on this machine."""
         return Path(self.pod.private_folder) if self.pod else local_folder(self.url, self.name)
 
-    def read_journal(self) -> JournalReader:
+    def read_journal(self, whole: bool = False) -> JournalReader:
         """Raises if the agent has no history, which more often means a wrong flag than a new agent."""
         journal = JournalReader(self.store)
-        journal.catch_up()
+        journal.catch_up(whole)
         if not journal.sequence and not journal.faults:
             raise self.no_history()
         return journal
+
+    def ask(self, route: str, call: Message, answer: type[M]) -> M | None:
+        """None if no sidecar runs here. One that runs on other folders than those named must not act on its own."""
+        named = set(self.policy.state.paths)
+        if named and not self.pod and (status := ask_sidecar(self.folder, "/v1/status", Message(), Status)):
+            roots = {path for path in named if not any(path.startswith(f"{other}/") for other in named)}
+            if roots != set(status.paths):
+                raise UsageError(
+                    f"{self.name} is running on {', '.join(status.paths)}, not on {', '.join(sorted(roots))}. "
+                    "Leave out --state to act on the running agent, or use 'restore --to' for a copy."
+                )
+        return ask_sidecar(self.folder, route, call, answer)
 
     def no_history(self) -> RollbackdError:
         others = [name for name in agent_names(self._whole_store) if name != self.name]

@@ -10,6 +10,7 @@ class Life:
         self.armed = armed or policy.detect.heartbeat_timeout is not None
         self.last_heartbeat: float | None = None
         self.confirmation_due = True
+        self.started_from: int | None = None
         self._confirm_after = policy.checkpoint.confirm_after
         self._heartbeat_timeout = policy.detect.heartbeat_timeout or DEFAULT_HEARTBEAT_TIMEOUT
         self._timeout = self._heartbeat_timeout if under_way else policy.detect.startup_timeout
@@ -38,6 +39,10 @@ class Life:
 
     def add_candidate(self, number: int, now: float) -> None:
         self._candidates.setdefault(number, now)
+
+    @property
+    def candidates(self) -> set[int]:
+        return set(self._candidates)
 
     def promote(self) -> tuple[int, ...]:
         """The candidates that have become good since the last call."""

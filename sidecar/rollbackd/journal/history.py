@@ -1,8 +1,11 @@
 """What the journal's records add up to. No I/O."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import BeforeValidator, PlainSerializer
 
 from rollbackd.journal.records import (
     Armed,
@@ -14,14 +17,25 @@ from rollbackd.journal.records import (
     Failure,
     Good,
     Pack,
+    Pin,
+    Prune,
     Record,
     Restart,
     Restore,
+    Retention,
+    Started,
     Unchanged,
 )
 from rollbackd.protocol.calls import Verdict
 
 RECENT = 20
+
+# JSON has no tuples for keys, so a summary holds these as pairs.
+_Counts = Annotated[
+    Counter[tuple[str, str]],
+    BeforeValidator(lambda pairs: {tuple(key): count for key, count in pairs}),
+    PlainSerializer(lambda counts: list(counts.items())),
+]
 
 
 @dataclass
@@ -31,7 +45,7 @@ class Incident:
     first: Failure
     failed_state: int | None = None
     """The first failed state that could be saved."""
-    failures: deque[Failure] = field(default_factory=lambda: deque(maxlen=RECENT))
+    failures: list[Failure] = field(default_factory=list)
     resumed: bool = False
     tries: list[Decision] = field(default_factory=list)
     marked: set[int] = field(default_factory=set)
@@ -48,6 +62,13 @@ class History:
     good: set[int] = field(default_factory=set)
     bad: set[int] = field(default_factory=set)
     damaged: set[int] = field(default_factory=set)
+    pinned: set[int] = field(default_factory=set)
+    replaced: dict[int, float] = field(default_factory=dict)
+    """When a restore took head away from each of these."""
+    started_from: int | None = None
+    """The last checkpoint that the agent started from and went on working."""
+    retention: Retention | None = None
+    prunes: int = 0
     packs: dict[str, Pack] = field(default_factory=dict)
     damaged_packs: set[str] = field(default_factory=set)
     volumes: dict[str, str] = field(default_factory=dict)
@@ -59,11 +80,11 @@ class History:
     pending: Decision | None = None
     """That decision, until it has been carried out."""
     failure_key: str | None = None
-    restored_keys: deque[str] = field(default_factory=lambda: deque(maxlen=RECENT))
-    recoveries: Counter[tuple[str, str]] = field(default_factory=Counter)
+    restored_keys: list[str] = field(default_factory=list)
+    recoveries: _Counts = field(default_factory=Counter)
     unsaved_failures: int = 0
     last_rollback: float | None = None
-    events: deque[tuple[int, Record]] = field(default_factory=lambda: deque(maxlen=RECENT))
+    events: list[tuple[int, Record]] = field(default_factory=list)
 
     @property
     def held(self) -> bool:
@@ -74,9 +95,10 @@ class History:
 
     def lineage(self, number: int | None) -> Iterator[Checkpoint]:
         """That checkpoint, then its ancestors."""
-        while number is not None and number in self.checkpoints:
-            yield self.checkpoints[number]
-            number = self.checkpoints[number].parent
+        checkpoints = self.checkpoints
+        while checkpoint := checkpoints.get(number or 0):
+            yield checkpoint
+            number = checkpoint.parent
 
     def last_good(self) -> Checkpoint | None:
         lineage = self.lineage(self.head)
@@ -85,12 +107,18 @@ class History:
     def apply(self, sequence: int, owner: str, record: Record) -> None:
         match record:
             case Claim():
-                self.owner = owner
+                self.owner, self.retention = owner, record.retention or self.retention
             case Checkpoint() | Unchanged():
                 self._captured(record)
             case Good():
-                self.good.update(record.checkpoints)
+                self.good.update(self.checkpoints.keys() & record.checkpoints)
                 self.bad.difference_update(record.checkpoints)
+            case Started():
+                self.started_from = record.checkpoint
+            case Pin():
+                (self.pinned.add if record.pinned else self.pinned.discard)(record.checkpoint)
+            case Prune():
+                self._pruned(record)
             case Armed():
                 self.armed_revision = record.revision
             case Failure():
@@ -107,7 +135,7 @@ class History:
             case Damage():
                 self._found_damage(record)
         if isinstance(record, Failure | Decision | Restore | Closed | Damage):
-            self.events.append((sequence, record))
+            self.events = [*self.events, (sequence, record)][-RECENT:]
 
     def _captured(self, record: Checkpoint | Unchanged) -> None:
         self.packs.update((pack.name, pack) for pack in record.packs)
@@ -117,10 +145,29 @@ class History:
             self.newest = record.number
             if not record.aside:
                 self.head = record.number
+            if record.kind == "adopted":
+                self.pinned.add(record.number)
+
+    def _pruned(self, prune: Prune) -> None:
+        gone, checkpoints = set(prune.checkpoints), dict(self.checkpoints)
+        for number, checkpoint in checkpoints.items():
+            if checkpoint.parent in gone and (parent := checkpoints.get(checkpoint.parent)):
+                # It takes its parent's place, and so the time of the first change after that one's parent.
+                above = checkpoints.get(parent.parent or 0)
+                since = checkpoint.since if above and above.sha256 == parent.sha256 else parent.since
+                checkpoints[number] = checkpoint.model_copy(update={"parent": parent.parent, "since": since})
+        self.checkpoints = {number: checkpoint for number, checkpoint in checkpoints.items() if number not in gone}
+        for numbers in (self.good, self.bad, self.damaged, self.pinned):
+            numbers.difference_update(gone)
+        self.replaced = {number: time for number, time in self.replaced.items() if number not in gone}
+        retired = set(prune.retired)
+        self.packs = {pack.name: pack for pack in (*self.packs.values(), *prune.packs) if pack.name not in retired}
+        self.damaged_packs -= retired
+        self.prunes += 1
 
     def _failed(self, failure: Failure) -> None:
         self.incident = incident = self.incident or Incident(failure)
-        incident.failures.append(failure)
+        incident.failures = [*incident.failures, failure][-RECENT:]
         incident.failed_state = incident.failed_state or failure.checkpoint
         self.failure_key = failure.key or self.failure_key
         self.unsaved_failures += failure.checkpoint is None
@@ -149,7 +196,9 @@ class History:
             if self.incident:
                 self.incident.worked = self._worked(self.incident, decision)
             if decision.key:
-                self.restored_keys.append(decision.key)
+                self.restored_keys = [*self.restored_keys, decision.key][-RECENT:]
+        if self.head and self.head != restore.checkpoint:
+            self.replaced[self.head] = restore.time
         self.head, self.pending = restore.checkpoint, None
         self.volumes = restore.volumes
         self.damaged.discard(restore.checkpoint)

@@ -7,16 +7,24 @@ from rollbackd.journal.records import Checkpoint
 MIN_PREFIX = 4
 
 
-def find_checkpoint(history: History, text: str) -> Checkpoint:
+def find_checkpoint(history: History, text: str | int) -> Checkpoint:
     """By `head`, `good`, number, label or hash prefix, in that order. Of several that fit, the newest."""
-    if text == "head":
+    if isinstance(text, int):
+        found = history.checkpoints.get(text)
+    elif text == "head":
         found = next(history.lineage(history.head), None)
     elif text == "good":
-        found = history.last_good()
+        if not (found := history.last_good()):
+            raise RollbackdError(
+                "no checkpoint is good yet: one becomes good when the agent has gone on working after it. "
+                "Choose another from 'rollbackd history'."
+            )
     else:
         found = _by_number(history, text) or _by_label(history, text) or _by_hash(history, text)
     if found is None:
-        raise RollbackdError(f"this agent has no checkpoint {text!r}. 'rollbackd history' lists those that it has.")
+        raise RollbackdError(
+            f"this agent has no checkpoint {str(text)!r}. 'rollbackd history' lists those that it has."
+        )
     return found
 
 

@@ -6,6 +6,7 @@ from rollbackd.errors import RollbackdError
 from rollbackd.journal.history import History
 from rollbackd.journal.lease import Lease, read_lease
 from rollbackd.journal.slots import Slot, decode, slot_key, slot_name
+from rollbackd.journal.summary import read_summary
 from rollbackd.store.interface import Store
 
 READERS = 16
@@ -32,15 +33,19 @@ class JournalReader:
         self.loaded = False
         self.sequence = 0
         self.sha256 = ""
+        self.summarized = 0
         self.faults: dict[int, str] = {}
         """What is wrong with each record that could not be applied."""
 
-    def catch_up(self) -> None:
-        """Applies the records that have not been read yet, passing over damaged ones."""
+    def catch_up(self, whole: bool = False) -> None:
+        """Applies the records that are new to us, passing over damaged ones. `whole` takes no summary's word."""
         if self.faults:
             # Someone may have put them right.
             self.history, self.sequence, self.sha256, self.faults = History(), 0, "", {}
         self.lease = read_lease(self.store)
+        if not (whole or self.sequence) and (summary := read_summary(self.store)):
+            self.history, self.sequence, self.sha256 = summary.history, summary.sequence, summary.sha256
+            self.summarized = self.sequence
         names = self.store.children("journal", after=slot_name(self.sequence))
         listed = [int(name) for name in names if len(name) == 12 and name.isdecimal()]
         with ThreadPoolExecutor(READERS) as pool:

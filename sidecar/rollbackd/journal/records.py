@@ -19,6 +19,17 @@ class Pack(Message):
     sha256: Sha256
 
 
+class Retention(Message):
+    """What a policy says about keeping checkpoints."""
+
+    last: int
+    hourly: int
+    daily: int
+    failed: float
+    interval: float
+    max_loss: float
+
+
 class _Record(Message):
     model_config = ConfigDict(extra="forbid")
 
@@ -28,6 +39,7 @@ class _Record(Message):
 class Claim(_Record):
     type: Literal["claim"] = "claim"
     place: str
+    retention: Retention | None = None
 
 
 class Checkpoint(_Record):
@@ -45,6 +57,8 @@ class Checkpoint(_Record):
     packs: tuple[Pack, ...] = ()
     volumes: dict[str, str] = Field(default_factory=dict)
     aside: bool = False
+    paused: float = 0
+    torn: dict[str, Sha256] = Field(default_factory=dict)
 
 
 class Unchanged(_Record):
@@ -56,6 +70,24 @@ class Unchanged(_Record):
 class Good(_Record):
     type: Literal["good"] = "good"
     checkpoints: tuple[int, ...]
+
+
+class Started(_Record):
+    type: Literal["started"] = "started"
+    checkpoint: int
+
+
+class Pin(_Record):
+    type: Literal["pin"] = "pin"
+    checkpoint: int
+    pinned: bool
+
+
+class Prune(_Record):
+    type: Literal["prune"] = "prune"
+    checkpoints: tuple[int, ...] = ()
+    packs: tuple[Pack, ...] = ()
+    retired: tuple[str, ...] = ()
 
 
 class Armed(_Record):
@@ -110,4 +142,19 @@ class Damage(_Record):
     detail: str
 
 
-Record = Claim | Checkpoint | Unchanged | Good | Armed | Failure | Decision | Restore | Restart | Closed | Damage
+Record = (
+    Claim
+    | Checkpoint
+    | Unchanged
+    | Good
+    | Started
+    | Pin
+    | Prune
+    | Armed
+    | Failure
+    | Decision
+    | Restore
+    | Restart
+    | Closed
+    | Damage
+)

@@ -10,8 +10,9 @@ from rollbackd.errors import RollbackdError
 from rollbackd.journal.history import History
 from rollbackd.journal.lease import LEASE_TIME, Lease, write_lease
 from rollbackd.journal.reader import JournalReader
-from rollbackd.journal.records import Claim, Record
+from rollbackd.journal.records import Claim, Record, Retention
 from rollbackd.journal.slots import encode, slot_key
+from rollbackd.journal.summary import SUMMARY_INTERVAL, Summary, write_summary
 from rollbackd.store.agents import check_conditional_writes
 from rollbackd.store.interface import Store, StoreError
 
@@ -56,7 +57,7 @@ class Journal(JournalReader):
     def fenced(self) -> bool:
         return self.claimed and self.history.owner != self.owner
 
-    def claim(self) -> None:
+    def claim(self, retention: Retention | None = None) -> None:
         """Takes the next slot, which fences the last owner. Refuses while that one's lease lasts."""
         with self._lock:
             self.catch_up()
@@ -67,7 +68,7 @@ class Journal(JournalReader):
                     raise Leased(self.lease)
                 check_conditional_writes(self.store)
                 self._write_lease(LEASE_TIME)
-                self._commit(lambda _: Claim(place=self._place))
+                self._commit(lambda _: Claim(place=self._place, retention=retention))
             self.claimed_at = self.sequence
             self._require_owner()
 
@@ -94,17 +95,20 @@ class Journal(JournalReader):
                 self._commit(lambda _: self.queued[0])
 
     def renew(self, duration: float = LEASE_TIME) -> None:
-        """Extends the lease, and finds out if another owner has taken the next slot."""
+        """Extends the lease, finds out if another owner has taken the next slot, and writes a summary if one is due."""
         with self._lock:
             self.flush()
-            if self.store.get(slot_key(self.sequence), 0, 1) is None:
+            if self.store.get(slot_key(self.claimed_at), 0, 1) is None:
                 raise StoreError(
-                    f"the store {self.store.url} has lost this agent's journal. Put it back, or restart rollbackd "
-                    "to begin a new history from the files on disk."
+                    f"the store {self.store.url} has lost this agent's journal. Put it back, or give the agent a new "
+                    "name to begin a new history from the files on disk."
                 )
             while (data := self.store.get(slot_key(self.sequence + 1))) is not None:
                 self._found(data)
             self._write_lease(duration)
+            if self.sequence - self.summarized >= SUMMARY_INTERVAL:
+                write_summary(self.store, Summary(self.sequence, self.sha256, self.history))
+                self.summarized = self.sequence
 
     def release(self) -> None:
         self.renew(0)

@@ -23,6 +23,8 @@ def parse_policy(spec: object, source: str) -> Policy:
         return Policy.model_validate(_without_nulls(spec))
     except ValidationError as error:
         raise _explained(error, source) from None
+    except RecursionError:
+        raise UsageError(f"{source}: the policy contains itself. Remove the YAML alias.") from None
 
 
 def load_policy(config: Path | None) -> Policy:
@@ -62,17 +64,20 @@ def _read(path: Path) -> Policy:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the path given to --config.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{path}{line}: {error.problem}. Correct the YAML, and indent it with spaces.") from None
-    except (yaml.YAMLError, ValueError) as error:
+        advice = "Indent with spaces, and put quotes round a pattern that begins with * or !."
+        raise UsageError(f"{path}{line}: {error.problem}. {advice}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not YAML: {str(error).splitlines()[0]}. Save it as UTF-8 text.") from None
-    return _anchored(parse_policy(_spec(documents, path), str(path)), path.parent)
+    return _anchored(parse_policy(_spec(documents, path), str(path)), path)
 
 
 def _spec(documents: list[Any], path: Path) -> object:
     ours = [d for d in documents if not isinstance(d, dict) or d.get("kind", "RollbackPolicy") == "RollbackPolicy"]
     if not documents:
         return {}
-    if len(ours) != 1:
+    if not ours:
+        raise UsageError(f"{path} has kind {documents[0]['kind']!r}. Give --config a file of kind RollbackPolicy.")
+    if len(ours) > 1:
         raise UsageError(f"{path} holds {len(ours)} policies. Give --config a file with one RollbackPolicy.")
     [document] = ours
     if not isinstance(document, dict) or not document.keys() & {"kind", "spec"}:
@@ -82,14 +87,14 @@ def _spec(documents: list[Any], path: Path) -> object:
     return document.get("spec") or {}
 
 
-def _anchored(policy: Policy, folder: Path) -> Policy:
+def _anchored(policy: Policy, path: Path) -> Policy:
     """Makes a file's paths relative to the file, so that it means the same from any directory."""
-    spec = policy.model_dump(exclude_unset=True)
+    spec, folder = policy.model_dump(exclude_unset=True), path.absolute().parent
     if policy.state.paths:
-        spec["state"]["paths"] = [str(folder / os.path.expanduser(path)) for path in policy.state.paths]
+        spec["state"]["paths"] = [str(folder / os.path.expanduser(given)) for given in policy.state.paths]
     if policy.store.url and ":" not in policy.store.url:
         spec["store"]["url"] = str(folder / os.path.expanduser(policy.store.url))
-    return Policy.model_validate(spec)
+    return parse_policy(spec, str(path))
 
 
 def _without_nulls(value: object) -> object:

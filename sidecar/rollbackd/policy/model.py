@@ -8,6 +8,7 @@ from pydantic.alias_generators import to_camel
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from rollbackd.policy.duration import Duration, PositiveDuration
+from rollbackd.policy.size import Size
 
 DEFAULT_HEARTBEAT_TIMEOUT = 30.0
 DEFAULT_TRANSIENT = ("*.pid", "*.json.lock", "*.jsonl.lock", "**/.git/**/*.lock")
@@ -47,6 +48,18 @@ class StatePolicy(Section):
     preserve: Patterns = ()
     """.gitignore patterns for rotating tokens and cursors: stored, and never rewound."""
 
+    @model_validator(mode="after")
+    def _patterns_can_match(self) -> Self:
+        """A `preserve` that silently matched nothing would rewind the very token that it names."""
+        prefixes = ["./", "../", "~/", *(f"/{path.strip('/')}/" for path in self.paths if path.startswith("/"))]
+        for pattern in (*self.exclude, *self.transient, *self.preserve):
+            if prefix := next(filter(pattern.removeprefix("!").startswith, prefixes), None):
+                instead = pattern.replace(prefix, "/", 1)
+                raise ValueError(
+                    f"{pattern!r} would match nothing, as patterns begin at the state folder; write {instead!r}"
+                )
+        return self
+
 
 class StorePolicy(Section):
     url: str | None = Field(None, min_length=1)
@@ -57,11 +70,34 @@ class StorePolicy(Section):
     """Accept a store that ignores If-None-Match. Two pods with one name could then both commit."""
 
 
+class KeepPolicy(Section):
+    last: int = Field(360, ge=1)
+    """The newest checkpoints to keep. One from each of as many intervals is kept too."""
+    hourly: int = Field(24, ge=0)
+    """The hours to keep one checkpoint from."""
+    daily: int = Field(7, ge=0)
+    """The days to keep one checkpoint from."""
+    failed: Duration = 7 * 86400
+    """How long failed states are kept, and others that a restore replaced."""
+
+
 class CheckpointPolicy(Section):
     interval: PositiveDuration = 10
     """The time between periodic checkpoints. Unchanged state makes none."""
     confirm_after: PositiveDuration = 30
     """How long the agent must go on working before a checkpoint is good, or a recovery is confirmed."""
+    max_pause: Duration = 0.25
+    """The longest that the agent is paused so that a checkpoint is one instant. With 0 it never is."""
+    max_defer: Duration = 60
+    """The longest that the agent may put off a periodic checkpoint."""
+    scratch_size: Size = Field("1Gi", validate_default=True)
+    """The most local disk for files copied during a pause, or for the copy of a live database."""
+    cache_size: Size = Field("128Mi", validate_default=True)
+    """The local disk for packs that were recently uploaded to S3, which a rollback then need not fetch."""
+    scrub_interval: Duration = 86400
+    """The time in which every stored byte is read back and checked. With 0 none is."""
+    keep: KeepPolicy = KeepPolicy()
+    """Which checkpoints retention keeps."""
 
 
 class DetectPolicy(Section):

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from rollbackd.errors import UsageError
@@ -38,6 +38,28 @@ class Message(BaseModel):
 
 class CheckpointCall(Message):
     label: Annotated[str, AfterValidator(check_label)] | None = None
+
+
+class DeferCall(Message):
+    seconds: float | None = Field(None, ge=0, allow_inf_nan=False)
+    """From now. 0 ends the deferral, and the default is `checkpoint.maxDefer`."""
+
+
+class PinCall(Message):
+    checkpoint: str
+    pinned: bool
+
+
+class PruneCall(Message):
+    dry_run: bool = False
+
+
+class PruneAnswer(Message):
+    checkpoints: tuple[int, ...]
+    """Those that were dropped."""
+    kept: int
+    freed: int
+    """Bytes. Not worked out in a dry run."""
 
 
 class RestoreCall(Message):

@@ -20,6 +20,10 @@ class CheckpointInfo(Message):
     pinned: bool
     damaged: bool
     consistency: Consistency
+    paused: float = 0
+    """The seconds for which the agent was stopped."""
+    torn: tuple[str, ...] = ()
+    """JSON files that were caught half written, and keep it from becoming good."""
     revision: str
     files: int
     size: int
@@ -41,6 +45,7 @@ class Event(Message):
 
 class Status(Message):
     agent: str
+    paths: tuple[str, ...] = ()
     phase: Phase
     message: str = ""
     """Why the agent is in this phase, and what a person can do about it."""

@@ -35,13 +35,15 @@ def decide(history: History, policy: RecoverPolicy, now: float, jitter: float = 
     if action == "ignore":
         start_at = now + delay(policy, len(incident.failures) - 1, jitter)
         return decision(action="restart", start_at=start_at, reason=f"recover.actions.{cause} is ignore")
-    if action == "resume" and not incident.resumed and not incident.tries:
+    # An agent that has wiped its state would start well on nothing, and its work would be gone.
+    wiped = not history.checkpoints[history.head or 0].files and in_reach(history, incident, policy.max_loss)
+    if action == "resume" and not (incident.resumed or incident.tries or wiped):
         return decision(action="resume", reason="one failure may be chance")
     return _climb(history, incident, policy, now, jitter)
 
 
 def _climb(history: History, incident: Incident, policy: RecoverPolicy, now: float, jitter: float) -> Decision:
-    tries = [made for made in incident.tries if made is not history.pending]
+    tries = [made for made in incident.tries if made != history.pending]
     tried = [history.checkpoints[made.checkpoint] for made in tries if made.checkpoint]
     number = next_to_try(history, incident.first.onset, in_reach(history, incident, policy.max_loss), tried)
     decision = partial(Decision, time=now, cause=incident.failures[-1].cause)
@@ -80,10 +82,23 @@ def pass_over(history: History, policy: RecoverPolicy, now: float) -> Decision:
     )
 
 
-def retest(history: History, now: float) -> Decision | None:
+def retest(history: History, policy: RecoverPolicy, now: float) -> Decision | None:
     """After a deeper try is confirmed: perhaps a passing outage failed the others, and no work need be lost."""
     incident, last = history.incident, history.decision
     if not (incident and last and last.rung == 2) or history.pending or incident.failed_state in history.damaged:
         return None
+    if now - last.start_at > policy.max_loss:  # it would discard all that was done since
+        return None
     reason = f"checkpoint {last.checkpoint} works, but the cause may have been an outage that has passed"
     return Decision(time=now, action="retest", cause=last.cause, checkpoint=incident.failed_state, reason=reason)
+
+
+def start_afresh(history: History, now: float) -> Decision | None:
+    """For a new revision during an incident. The old one may have been the cause, so the tries prove nothing."""
+    incident = history.incident
+    if not incident or history.held or not any(made.checkpoint for made in incident.tries):
+        return None
+    if incident.failed_state in history.damaged:
+        return None
+    cause, reason = incident.first.cause, "the agent has a new revision"
+    return Decision(time=now, action="retest", cause=cause, rung=4, checkpoint=incident.failed_state, reason=reason)

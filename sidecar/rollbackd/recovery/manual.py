@@ -2,8 +2,10 @@
 
 from rollbackd.checkpoint.errors import CheckpointDamaged, StateError
 from rollbackd.checkpoint.walk import is_empty
-from rollbackd.journal.records import Checkpoint, Closed, Decision, Restart
-from rollbackd.protocol.calls import RestoreAnswer, ResumeAnswer
+from rollbackd.journal.lookup import find_checkpoint
+from rollbackd.journal.records import Checkpoint, Closed, Decision, Pin, Restart
+from rollbackd.journal.writer import Journal
+from rollbackd.protocol.calls import PinCall, RestoreAnswer, ResumeAnswer
 from rollbackd.recovery.startup import OtherFiles, restore_head
 from rollbackd.recovery.steps import Recovery
 
@@ -22,12 +24,20 @@ def checkpoint(recovery: Recovery, label: str | None) -> Checkpoint:
     return saved
 
 
+def pin(journal: Journal, call: PinCall) -> Checkpoint:
+    found = find_checkpoint(journal.history, call.checkpoint)
+    if (found.number in journal.history.pinned) != call.pinned:
+        journal.append(Pin(checkpoint=found.number, pinned=call.pinned))
+    return found
+
+
 def decide_restore(recovery: Recovery, number: int, key: str | None) -> RestoreAnswer:
     """Saves the state as it is, so that the restore can be undone, and makes the decision durable."""
     checkpoints, history = recovery.checkpoints, recovery.journal.history
     undo = None
+    find_checkpoint(history, number)  # a prune may have come between
     if not checkpoints.half_restored:
-        capture = checkpoints.capture(reread=True)
+        capture = checkpoints.capture(thoroughly=True)
         if capture.file_count:
             if history.head is None or capture.sha256 != history.checkpoints[history.head].sha256:
                 checkpoints.commit(capture, "failed")
@@ -46,7 +56,7 @@ def restore(recovery: Recovery, number: int, key: str | None) -> RestoreAnswer:
     answer = decide_restore(recovery, number, key)
     try:
         recovery.checkpoints.restore(answer.checkpoint)
-    except (CheckpointDamaged, StateError):
+    except (CheckpointDamaged, StateError, KeyboardInterrupt):
         if before and (waiting or before.action == "hold"):
             recovery.journal.append(before.model_copy(update={"checkpoint": waiting and waiting.checkpoint}))
         elif not recovery.checkpoints.half_restored:

@@ -22,8 +22,8 @@ class OtherFiles(RollbackdError):
         )
 
 
-def restore_missing(checkpoints: Checkpoints) -> None:
-    """Restores head to each volume that is half restored or empty."""
+def restore_missing(checkpoints: Checkpoints, first: bool = True) -> None:
+    """Restores head to each volume that is half restored or empty. After the `first` start, only if it had files."""
     history, state = checkpoints.journal.history, checkpoints.state
     unfinished = [volume for volume in state.volumes if volume.half_restored]
     if history.head is None:
@@ -33,7 +33,10 @@ def restore_missing(checkpoints: Checkpoints) -> None:
                 "Use the store and the name that began the restore, or empty the folder."
             )
         return
-    empty = [volume for volume in state.volumes if volume not in unfinished and is_empty(volume, state.scope)]
+    others = [
+        volume for volume in state.volumes if volume not in unfinished and (first or volume.path in history.volumes)
+    ]
+    empty = [volume for volume in others if is_empty(volume, state.scope)]
     if unfinished or (empty and history.checkpoints[history.head].files):
         restore_head(checkpoints, unfinished + empty)
 

@@ -7,10 +7,10 @@ import time
 from rollbackd.checkpoint.checkpoints import Checkpoints
 from rollbackd.checkpoint.errors import CheckpointDamaged, StateError
 from rollbackd.errors import RollbackdError
-from rollbackd.journal.records import Cause, Closed, Decision, Failure, Restart
+from rollbackd.journal.records import Cause, Checkpoint, Closed, Decision, Failure, Restart
 from rollbackd.journal.writer import Fenced
 from rollbackd.policy.model import RecoverPolicy
-from rollbackd.recovery.decide import decide, delay, pass_over, retest
+from rollbackd.recovery.decide import decide, delay, pass_over, retest, start_afresh
 from rollbackd.recovery.startup import refuse_other_files, restore_missing
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class Recovery:
         """A restart with no restore. It is not in the journal, which may be out of reach."""
         self.at_head = False
         """Whether the stopped agent's files are known to equal head."""
-        self._policy = policy
+        self.policy = policy
         self._plain_restarts = 0
 
     @property
@@ -41,6 +41,10 @@ class Recovery:
     def prepare(self, keep_disk: bool = False) -> None:
         """Before the first start: finishes what was decided, then follows the table for start-up."""
         history = self.journal.history
+        if keep_disk and self.checkpoints.half_restored:
+            raise StateError("the files on disk are half restored, so they cannot be kept. Run 'rollbackd resume'.")
+        if keep_disk and history.pending and history.pending.checkpoint:
+            self.journal.append(Closed(confirmed=False, reason="a person chose the files on disk"))
         self._restore_decided()
         restore_missing(self.checkpoints)
         if not keep_disk:
@@ -58,6 +62,9 @@ class Recovery:
         """A new revision may be the fix, so it is neither held nor judged by the old one's failures."""
         incident = self.journal.history.incident
         if incident and incident.failures[-1].revision != self.checkpoints.revision:
+            if decision := start_afresh(self.journal.history, time.time()):
+                self.journal.append(decision)
+                self._restore_decided()
             self.journal.append(Closed(confirmed=False, reason="the agent has a new revision"))
 
     def fail(self, failure: Failure, store_error: str | None) -> None:
@@ -66,11 +73,11 @@ class Recovery:
         try:
             if store_error:
                 raise RollbackdError(store_error)
-            saved = self.checkpoints.save("failed", reread=True)
+            saved = self.checkpoints.save("failed")
             assert saved
             self.journal.queue(failure.model_copy(update={"checkpoint": saved.number}))
             recorded = self.at_head = True
-            self.journal.append_from(lambda history: decide(history, self._policy, time.time(), random.uniform(-1, 1)))
+            self.journal.append_from(lambda history: decide(history, self.policy, time.time(), random.uniform(-1, 1)))
         except RollbackdError as error:
             if not recorded:
                 self.journal.queue(failure)
@@ -79,16 +86,20 @@ class Recovery:
     def restore(self) -> None:
         """Carries out the decision's restore, with the agent stopped. Raises if the agent must not start yet."""
         pending = self.journal.history.pending
-        if self.plain:
-            return
         try:
-            self._restore_decided()
-            if self.checkpoints.half_restored:
-                restore_missing(self.checkpoints)
+            if not self.plain:
+                self._restore_decided()
         except RollbackdError as error:
             if not pending or self.journal.history.held or self.checkpoints.half_restored:
                 raise
             self._restart_plainly(pending.cause, error)
+        restore_missing(self.checkpoints, first=False)
+
+    def store_is_back(self) -> None:
+        """The back-off of plain restarts ends with its cause."""
+        self._plain_restarts = 0
+        if self.plain and not self.journal.history.held:
+            self.plain = self.plain.model_copy(update={"start_at": 0})
 
     def verify_decided(self) -> None:
         """Before a pod is deleted: the store must hold the state that dies with it, and the one to come."""
@@ -98,7 +109,7 @@ class Recovery:
                 self.checkpoints.verify(history.head)
             except CheckpointDamaged as damage:
                 log.error("%s", damage)
-                self.checkpoints.save("failed", reread=True)
+                self.checkpoints.save("failed")
         while history.pending and history.pending.checkpoint:
             try:
                 self.checkpoints.verify(history.pending.checkpoint)
@@ -106,10 +117,14 @@ class Recovery:
             except CheckpointDamaged as damage:
                 self._pass_over(damage)
 
+    def save_final(self) -> Checkpoint | None:
+        self.journal.renew()  # which would find a store that has been emptied
+        return self.checkpoints.save("final")
+
     def retest(self) -> None:
         """Saves the state that works, and decides to try the incident's first failed state once more."""
-        self.checkpoints.save("final", reread=True)
-        if decision := retest(self.journal.history, time.time()):
+        self.checkpoints.save("final")
+        if decision := retest(self.journal.history, self.policy, time.time()):
             self.journal.append(decision)
 
     def starting(self) -> int | None:
@@ -147,13 +162,13 @@ class Recovery:
 
     def _pass_over(self, damage: CheckpointDamaged) -> None:
         log.error("%s", damage)
-        self.journal.append_from(lambda history: pass_over(history, self._policy, time.time()))
+        self.journal.append_from(lambda history: pass_over(history, self.policy, time.time()))
 
     def _restart_plainly(self, cause: Cause, error: RollbackdError) -> None:
         if isinstance(error, Fenced):
             raise error
         held = self.journal.history.held
-        wait = self._policy.hold_retry if held else delay(self._policy, self._plain_restarts, random.uniform(-1, 1))
+        wait = self.policy.hold_retry if held else delay(self.policy, self._plain_restarts, random.uniform(-1, 1))
         self._plain_restarts += 1
         self.plain = Decision(action="restart", cause=cause, reason=str(error), start_at=time.time() + wait)
         log.error("the agent cannot be rolled back after this %s, and is only restarted: %s", cause, error)

@@ -58,6 +58,9 @@ class AgentStore:
         self.put(key, data)
         return True
 
+    def delete(self, key: str) -> None:
+        self._store.delete(f"{self._folder}/{key}")
+
     def children(self, folder: str, after: str = "") -> list[str]:
         return self._store.children(f"{self._folder}/{folder}", after)
 

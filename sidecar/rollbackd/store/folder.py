@@ -35,6 +35,10 @@ class FolderStore:
                 return False
             return True
 
+    def delete(self, key: str) -> None:
+        with self._explained("delete from"):
+            (self._root / key).unlink(missing_ok=True)
+
     def children(self, folder: str, after: str = "") -> list[str]:
         with self._explained("read"):
             try:

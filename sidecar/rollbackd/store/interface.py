@@ -29,5 +29,8 @@ class Store(Protocol):
     def create(self, key: str, data: bytes) -> bool:
         """Like `put`, unless the key is taken. False may also mean that a retry met this very write."""
 
+    def delete(self, key: str) -> None:
+        """It is no error if there is no such object."""
+
     def children(self, folder: str, after: str = "") -> list[str]:
         """The sorted names of the objects and folders directly in `folder` that come after `after`."""

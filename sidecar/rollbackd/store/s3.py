@@ -29,7 +29,9 @@ _PASSING = (
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
 )
-_KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and that they may list, read and write this bucket."
+_KEYS = (
+    "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and that they may list, read, write and delete in this bucket."
+)
 _ADDRESS = "Check that the store is up, and AWS_ENDPOINT_URL and AWS_REGION."
 
 
@@ -86,6 +88,10 @@ class S3Store:
                 raise NoConditionalWrites(self.url) from None
             raise
         return True
+
+    def delete(self, key: str) -> None:
+        # One at a time: older stores refuse boto3's DeleteObjects, which also hides its errors inside a 200.
+        self._retried(lambda: self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key))
 
     def children(self, folder: str, after: str = "") -> list[str]:
         prefix = f"{self._prefix}{folder}/" if folder else self._prefix

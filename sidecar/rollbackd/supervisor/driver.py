@@ -12,11 +12,23 @@ from pathlib import Path
 
 from rollbackd.agent.heartbeat_file import HeartbeatFile
 from rollbackd.checkpoint.checkpoints import Checkpoints
+from rollbackd.checkpoint.prune import preview
 from rollbackd.errors import RollbackdError
 from rollbackd.journal.lookup import find_checkpoint
-from rollbackd.journal.records import Failure
+from rollbackd.journal.records import Failure, Started
 from rollbackd.policy.model import Policy
-from rollbackd.protocol.calls import CheckpointCall, RestoreAnswer, RestoreCall, ResumeAnswer, ResumeCall
+from rollbackd.protocol.calls import (
+    CheckpointCall,
+    DeferCall,
+    Message,
+    PinCall,
+    PruneAnswer,
+    PruneCall,
+    RestoreAnswer,
+    RestoreCall,
+    ResumeAnswer,
+    ResumeCall,
+)
 from rollbackd.protocol.pod import HEARTBEAT_NAME
 from rollbackd.protocol.status import CheckpointInfo, Phase, Status
 from rollbackd.recovery import manual
@@ -24,7 +36,9 @@ from rollbackd.recovery.decide import retest
 from rollbackd.store.interface import StoreError
 from rollbackd.supervisor.gate import Gate
 from rollbackd.supervisor.lease import keep_lease
+from rollbackd.supervisor.periodic import take_periodic
 from rollbackd.supervisor.sidecar import Sidecar
+from rollbackd.supervisor.upkeep import Upkeep
 from rollbackd.views.status import checkpoint_info
 
 log = logging.getLogger(__name__)
@@ -41,6 +55,7 @@ class Driver(ABC):
         self.stopping = False
         self.wake = asyncio.Event()
         self._control = asyncio.Lock()
+        self._upkeep = Upkeep(self.sidecar)
 
     @abstractmethod
     async def step(self) -> float:
@@ -70,12 +85,15 @@ class Driver(ABC):
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:  # nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
-        lease = asyncio.create_task(keep_lease(self.sidecar), name="lease")
-        periodic = asyncio.create_task(self._take_periodic(), name="periodic")
+        tasks = [
+            asyncio.create_task(keep_lease(self.sidecar), name="lease"),
+            asyncio.create_task(take_periodic(self.sidecar, self._due), name="periodic"),
+            asyncio.create_task(self._upkeep.run(self._due), name="upkeep"),
+        ]
         try:
             while not self.stopping:
                 self.wake.clear()
-                for task in (lease, periodic):
+                for task in tasks:
                     if task.done():
                         task.result()
                 async with self._control:
@@ -88,8 +106,8 @@ class Driver(ABC):
                 async with self._control:
                     await self.finish()
             finally:
-                periodic.cancel()
-                lease.cancel()
+                for task in tasks:
+                    task.cancel()
                 if self.journal.claimed and not self.sidecar.store_error:
                     with suppress(RollbackdError):  # the lease then expires
                         await self.sidecar.work(self.journal.release)
@@ -99,8 +117,11 @@ class Driver(ABC):
         life = self.sidecar.life
         if not (life and life.confirmation_due and life.confirmed and self.journal.claimed):
             return
+        if life.started_from and life.started_from != self.journal.history.started_from:
+            self.sidecar.queue(Started(checkpoint=life.started_from))
+            life.started_from = None
         failed_since = any(isinstance(record, Failure) for record in list(self.journal.queued))
-        if failed_since or not retest(self.journal.history, time.time()):
+        if failed_since or not retest(self.journal.history, self.recovery.policy, time.time()):
             life.confirmation_due = False
             self.recovery.confirm()
             self.sidecar.records_queued.set()
@@ -154,6 +175,21 @@ class Driver(ABC):
         assert saved
         return checkpoint_info(self.journal.history, saved)
 
+    async def defer(self, call: DeferCall) -> Message:
+        seconds = self.sidecar.policy.checkpoint.max_defer if call.seconds is None else call.seconds
+        self.sidecar.deferral.defer(seconds, time.monotonic())
+        return Message()
+
+    async def pin(self, call: PinCall) -> CheckpointInfo:
+        self._require_store()
+        return checkpoint_info(self.journal.history, await self.sidecar.work(manual.pin, self.journal, call))
+
+    async def prune(self, call: PruneCall) -> PruneAnswer:
+        self._require_store()
+        if call.dry_run:
+            return await self.sidecar.work(preview, self.journal.history, self._upkeep.keep)
+        return await self._upkeep.prune()
+
     async def restore(self, call: RestoreCall) -> RestoreAnswer:
         async with self._control:
             self._require_store()
@@ -167,7 +203,7 @@ class Driver(ABC):
                 if not self.running:
                     return await self.sidecar.work(manual.restore, self.recovery, number, call.key)
                 # A working agent is not stopped for a checkpoint that cannot be restored.
-                await self.sidecar.work(self.sidecar.checkpoints.verify, number)
+                await self.sidecar.work(self.sidecar.checkpoints.verify, number, beside_disk=True)
                 return await self.restore_running(number, call.key)
             finally:
                 self.wake.set()
@@ -189,12 +225,8 @@ class Driver(ABC):
             )
             raise StoreError(f"the sidecar cannot do that yet: {why}")
 
-    async def _take_periodic(self) -> None:
-        while True:
-            await asyncio.sleep(self.sidecar.policy.checkpoint.interval)
-            if self.checkpoints_due and not self.journal.fenced:
-                with suppress(RollbackdError):  # logged and counted
-                    await self.sidecar.take_checkpoint(partial(self.sidecar.checkpoints.save, "periodic"))
+    def _due(self) -> bool:
+        return self.checkpoints_due and not self.stopping
 
     def _on_signal(self, number: int) -> None:
         if self.stopping and number == signal.SIGINT:

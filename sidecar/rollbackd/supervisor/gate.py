@@ -54,12 +54,12 @@ class Gate:
         self.obstacle = None
         if sidecar.journal.history.held and not was_prepared:
             log.warning("%s", sidecar.base_status().message)
-        return min(max(0, sidecar.recovery.start_at - time.time()), STATE_RETRY)
+        return min(max(0, sidecar.recovery.start_at - time.time()), STORE_RETRY)
 
     def _make_ready(self) -> None:
         journal, recovery = self._sidecar.journal, self._sidecar.recovery
         if not journal.claimed:
-            journal.claim()
+            journal.claim(self._sidecar.retention)
         if recovery.prepared:
             recovery.restore()
         else:

@@ -20,7 +20,9 @@ async def keep_lease(sidecar: Sidecar) -> None:
         sidecar.records_queued.clear()
         try:
             if not journal.claimed and sidecar.recovery.prepared:
-                await asyncio.to_thread(journal.claim)  # restarted beside a running agent, so no gate will
+                await asyncio.to_thread(
+                    journal.claim, sidecar.retention
+                )  # restarted beside a running agent, so no gate will
             if journal.claimed:
                 due = time.monotonic() >= renew_at
                 await asyncio.to_thread(journal.renew if due else journal.flush)
@@ -41,4 +43,5 @@ def _note(sidecar: Sidecar, error: str | None) -> None:
         log.error("no checkpoints or rollbacks for now: %s", error)
     elif sidecar.store_error and not error:
         log.info("the store is back")
+        sidecar.recovery.store_is_back()
     sidecar.store_error = error

@@ -6,8 +6,8 @@ import os
 import socket
 import stat
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from rollbackd.errors import RollbackdError
@@ -31,7 +31,7 @@ def local_folder(url: str, name: str) -> Path:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[tuple[int, str]]:
+def locked(folder: Path, what: str = "this agent") -> Iterator[tuple[int, str]]:
     """Gives the lock's descriptor, and its name for the lease."""
     folder.mkdir(exist_ok=True)
     lock = os.open(folder, os.O_RDONLY)
@@ -40,8 +40,8 @@ def locked(folder: Path) -> Iterator[tuple[int, str]]:
         while not _try_lock(lock):
             if time.monotonic() > deadline:
                 raise RollbackdError(
-                    "another rollbackd on this machine is working on this agent. Wait for it, stop it, "
-                    "or give this one another --name."
+                    f"another rollbackd on this machine is working on {what}. Wait for it, stop it, "
+                    "or reach it with its own --store and --name."
                 )
             time.sleep(0.05)
         # Host names repeat, in containers above all, so a random id tells this lock from another machine's.
@@ -50,6 +50,15 @@ def locked(folder: Path) -> Iterator[tuple[int, str]]:
         yield lock, f"{socket.gethostname()}/{id_file.read_text()}"
     finally:
         os.close(lock)
+
+
+@contextmanager
+def state_locked(paths: Iterable[str]) -> Iterator[None]:
+    """Against a command under another name. Not on the folder itself, which some databases lock."""
+    with ExitStack() as locks:
+        for path in paths:
+            locks.enter_context(locked(local_folder("", path), path))
+        yield
 
 
 def _try_lock(lock: int) -> bool:

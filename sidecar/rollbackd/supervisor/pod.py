@@ -32,7 +32,7 @@ from rollbackd.store.interface import Store
 from rollbackd.supervisor.driver import Driver
 from rollbackd.supervisor.marker import MarkerFile
 from rollbackd.supervisor.place import ADMIN_SOCKET_NAME
-from rollbackd.supervisor.sidecar import TICK
+from rollbackd.supervisor.sidecar import TICK, checkpoints_for
 
 log = logging.getLogger(__name__)
 
@@ -78,8 +78,8 @@ class PodDriver(Driver):
     async def finish(self) -> None:
         if self.started and (self.checkpoints_due or self._report is None) and not self.journal.fenced:
             if not self.journal.claimed:
-                await self.sidecar.work(self.journal.claim)
-            saved = await self.sidecar.work(self.sidecar.checkpoints.save, "final", reread=True)
+                await self.sidecar.work(self.journal.claim, self.sidecar.retention)
+            saved = await self.sidecar.work(self.recovery.save_final)
             log.info("stopped; %s", f"the state is checkpoint {saved.number}" if saved else "the state is empty")
 
     async def restore_running(self, number: int, key: str | None) -> RestoreAnswer:
@@ -179,7 +179,7 @@ class PodDriver(Driver):
         self._markers.update(beating=False)
         await sidecar.work(self.recovery.fail, failure, sidecar.store_error)
         decision = self.recovery.plain or self.journal.history.pending
-        if failure.cause != "hang" and decision and (self.recovery.plain or decision.action == "resume"):
+        if failure.cause != "hang" and decision and decision.action in ("resume", "restart") and not decision.rung:
             self._start_checkpoint = self.recovery.starting()  # the kubelet's restart is ours
             await self._flush()
         self.recovery.plain = None
@@ -223,7 +223,8 @@ async def run_sidecar(config: PodConfig, pod_uid: str, store: Store) -> None:
     private = Path(config.private_folder)
     markers = MarkerFile(private)
     journal = Journal(store, pod_uid, f"pod/{pod_uid}", claimed_before=markers.marker.claimed)
-    checkpoints = Checkpoints(journal, mounted_state(config.policy.state, config.mounts), config.revision, private)
+    state = mounted_state(config.policy.state, config.mounts)
+    checkpoints = checkpoints_for(journal, state, config.revision, config.policy.checkpoint, scratch=private)
     driver = PodDriver(config, checkpoints, markers)
     port = port_app(driver, driver.sidecar.metrics)
     add_operator_routes(port, Verifier(config.public_key, pod_uid), driver, driver.sync)

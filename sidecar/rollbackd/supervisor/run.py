@@ -24,8 +24,8 @@ from rollbackd.protocol.pod import AGENT_SOCKET_NAME, HEARTBEAT_NAME, HEARTBEAT_
 from rollbackd.recovery import manual
 from rollbackd.store.interface import Store
 from rollbackd.supervisor.driver import Driver
-from rollbackd.supervisor.place import ADMIN_SOCKET_NAME, locked
-from rollbackd.supervisor.sidecar import TICK
+from rollbackd.supervisor.place import ADMIN_SOCKET_NAME, locked, state_locked
+from rollbackd.supervisor.sidecar import TICK, checkpoints_for
 
 log = logging.getLogger(__name__)
 
@@ -69,9 +69,11 @@ class RunDriver(Driver):
 
     async def finish(self) -> None:
         if self._child:
+            if self._child.exit_code == 0:
+                self.recovery.confirm()  # however short its life, it did its work
             await self._stop(STOP_GRACE if self._child.exit_code is None else 0)
             try:
-                saved = await self.sidecar.work(self.sidecar.checkpoints.save, "final", reread=True)
+                saved = await self.sidecar.work(self.recovery.save_final)
             except RollbackdError as error:
                 raise RollbackdError(
                     f"the final checkpoint failed, so the newest work is only on disk: {error}"
@@ -115,11 +117,12 @@ class RunDriver(Driver):
             await self._fail(failure)  # the program may itself be part of the state
             return
         self.started = True
+        sidecar.checkpoints.capturer.pause = self._child.group.paused
         self._exit_watch = asyncio.create_task(self._child.wait(), name="exit")
         self._exit_watch.add_done_callback(lambda _: self.wake.set())
 
     async def _stop(self, grace: float = 0) -> None:
-        self.sidecar.life = None
+        self.sidecar.life = self.sidecar.checkpoints.capturer.pause = None
         if self._child:
             await self._child.stop(grace)
             self._child = None
@@ -134,9 +137,9 @@ async def run_agent(
     folder: Path,
     listen: tuple[str | None, int] | None,
 ) -> None:
-    with locked(folder) as (lock, place):
+    with locked(folder) as (lock, place), state_locked(state.scope.paths):
         journal = Journal(store, f"run-{secrets.token_hex(6)}", place)
-        checkpoints = Checkpoints(journal, state, revision_of(command), scratch=None)
+        checkpoints = checkpoints_for(journal, state, revision_of(command), policy.checkpoint, scratch=None)
         driver = RunDriver(name, policy, checkpoints, folder, lock, command)
         async with AsyncExitStack() as doors:
             await doors.enter_async_context(on_socket(agent_app(driver), folder / AGENT_SOCKET_NAME, 0o600))

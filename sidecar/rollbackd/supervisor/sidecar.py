@@ -6,16 +6,24 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from rollbackd.agent.heartbeat_file import HeartbeatFile
 from rollbackd.api.metrics import Metrics
+from rollbackd.checkpoint.cache import PackCache
 from rollbackd.checkpoint.checkpoints import Checkpoints
+from rollbackd.checkpoint.pieces import Pieces
+from rollbackd.checkpoint.scratch import Scratch
+from rollbackd.checkpoint.state import State
 from rollbackd.errors import RollbackdError
+from rollbackd.health.deferral import Deferral
 from rollbackd.health.life import Life
 from rollbackd.journal.records import Armed, Cause, Checkpoint, Damage, Failure, Good, Record
-from rollbackd.policy.model import Policy
+from rollbackd.journal.writer import Journal
+from rollbackd.policy.model import CheckpointPolicy, Policy
 from rollbackd.protocol.status import Status
+from rollbackd.recovery.keep import retention_of
 from rollbackd.recovery.steps import Recovery
 from rollbackd.store.interface import StoreError
 from rollbackd.views.events import event_of
@@ -26,6 +34,14 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 TICK = 0.2
+
+
+def checkpoints_for(
+    journal: Journal, state: State, revision: str, policy: CheckpointPolicy, scratch: Path | None
+) -> Checkpoints:
+    remote = journal.store.url.startswith("s3://")
+    pieces = Pieces(journal.store, PackCache(scratch, policy.cache_size) if remote else None)
+    return Checkpoints(journal, pieces, state, revision, Scratch(scratch, policy.scratch_size), policy.max_pause)
 
 
 class Sidecar:
@@ -40,6 +56,8 @@ class Sidecar:
         self.name, self.policy, self.checkpoints, self.journal = name, policy, checkpoints, checkpoints.journal
         self.recovery = Recovery(checkpoints, policy.recover)
         self.metrics = Metrics(self.journal, status)
+        self.retention = retention_of(policy)
+        self.deferral = Deferral(policy.checkpoint.max_defer)
         self.life: Life | None = None
         self.store_error: str | None = None
         self.checkpoint_error: str | None = None
@@ -69,6 +87,8 @@ class Sidecar:
     def begin_life(self, checkpoint: int | None, under_way: bool = False) -> Life:
         now = self._last_tick = time.monotonic()
         self.life = Life(self.policy, now, self.armed or under_way, under_way)
+        self.life.started_from = checkpoint
+        self.deferral.defer(0, now)
         if checkpoint is not None:
             self.life.add_candidate(checkpoint, now)
         self.records_queued.set()
@@ -101,7 +121,8 @@ class Sidecar:
 
     def promote(self) -> None:
         history = self.journal.history
-        if self.life and (good := tuple(n for n in self.life.promote() if history.verdict(n) != "good")):
+        proven = [history.checkpoints.get(number) for number in self.life.promote()] if self.life else []
+        if good := tuple(c.number for c in proven if c and not c.torn and history.verdict(c.number) != "good"):
             self.queue(Good(checkpoints=good))
 
     async def take_checkpoint(self, save: Callable[[], Checkpoint | None]) -> Checkpoint | None:
@@ -127,13 +148,13 @@ class Sidecar:
             recorded_status(self.name, self.journal.history) if loaded else Status(agent=self.name, phase="Starting")
         )
         live = {"store_error": self.store_error, "checkpoint_error": self.checkpoint_error, "protected": self.armed}
-        return status.model_copy(update=live | {"history_known": loaded})
+        return status.model_copy(update=live | {"history_known": loaded, "paths": self.checkpoints.state.scope.paths})
 
     def announce(self) -> None:
         """Logs the events that this sidecar has added to the journal."""
         if not self.journal.claimed:
             return
-        for sequence, record in list(self.journal.history.events):
+        for sequence, record in self.journal.history.events:
             if sequence > max(self._announced, self.journal.claimed_at):
                 self._announced = sequence
                 if not isinstance(record, Damage):  # logged where it was found, with what to do

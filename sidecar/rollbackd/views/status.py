@@ -17,9 +17,11 @@ def checkpoint_info(history: History, checkpoint: Checkpoint) -> CheckpointInfo:
         parent=checkpoint.parent,
         head=checkpoint.number == history.head,
         label=checkpoint.label,
-        pinned=checkpoint.kind == "adopted",
+        pinned=checkpoint.number in history.pinned,
         damaged=checkpoint.number in history.damaged,
         consistency=checkpoint.consistency,
+        paused=checkpoint.paused,
+        torn=tuple(path.encode(errors="backslashreplace").decode() for path in checkpoint.torn),
         revision=checkpoint.revision,
         files=checkpoint.files,
         size=checkpoint.size,
@@ -42,9 +44,9 @@ def recorded_status(name: str, history: History) -> Status:
         recoveries=sum(list(history.recoveries.values())),
         last_rollback=moment(history.last_rollback) if history.last_rollback else None,
         tries=len(incident.tries) if incident else 0,
-        errors=tuple(map(describe_failure, list(incident.failures))) if incident else (),
+        errors=tuple(map(describe_failure, incident.failures)) if incident else (),
         restored_keys=tuple(history.restored_keys),
-        events=tuple(event_of(sequence, record) for sequence, record in list(history.events)),
+        events=tuple(event_of(sequence, record) for sequence, record in history.events),
     )
 
 

@@ -1,0 +1,122 @@
+"""Drops the checkpoints that are not to be kept, repacks what the rest need, and deletes the packs left over.
+
+Checkpoints may be taken between the steps. So all that comes before the commit only adds copies, and the commit
+decides afresh what can go.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+from rollbackd.checkpoint import packs
+from rollbackd.checkpoint.errors import Damaged
+from rollbackd.checkpoint.index import Place
+from rollbackd.checkpoint.marking import Marks
+from rollbackd.checkpoint.pieces import PACK_SIZE, Pieces
+from rollbackd.checkpoint.threads import Steps, batches, finish, in_threads
+from rollbackd.journal.history import History
+from rollbackd.journal.records import Pack, Prune
+from rollbackd.journal.writer import Journal
+from rollbackd.protocol.calls import PruneAnswer
+from rollbackd.store.interface import StoreError
+
+SMALL_PACK = 1 << 20
+MIN_LIVE_SHARE = 0.5
+MAX_REPACKED = 256 << 20
+
+Keep = Callable[[History], set[int]]
+
+
+def preview(history: History, keep: Keep) -> PruneAnswer:
+    kept = keep(history) & history.checkpoints.keys()
+    return PruneAnswer(checkpoints=sorted(history.checkpoints.keys() - kept), kept=len(kept), freed=0)
+
+
+def prune(journal: Journal, pieces: Pieces, keep: Keep) -> Steps[PruneAnswer]:
+    history, marks = journal.history, Marks(pieces)
+    pieces.learn(history)
+    prunes, doomed = history.prunes, history.checkpoints.keys() - keep(history)
+    yield from marks.add([history.checkpoints[history.head].sha256] if history.head else [])
+    in_head = set(marks.needed)
+    yield from marks.add(_hashes(history, doomed))
+    retiring, moving = _choose(history, pieces, marks.needed)
+    # Head's pieces go together, since they are what a new pod reads.
+    moving.sort(key=lambda place: (place.digest not in in_head, place))
+    new_packs, copied = yield from _repack(pieces, moving)
+    listed = set(journal.store.children("packs"))
+
+    journal.flush()
+    known = history.newest, len(history.packs), prunes
+    pieces.learn(history)
+    doomed -= keep(history)
+    finish(marks.add(_hashes(history, doomed)))
+    retiring -= _still_needed(history, pieces, marks, retiring, copied)
+    # What no record names was left by a crash, or by an owner that has been fenced.
+    orphans = listed - history.packs.keys() - {pack.name for pack in (*pieces.uncommitted, *new_packs)}
+    record = Prune(
+        checkpoints=sorted(doomed), packs=new_packs, retired=sorted(retiring | set(filter(packs.is_name, orphans)))
+    )
+    freed = sum(history.packs[name].size for name in retiring) - sum(pack.size for pack in new_packs)
+
+    def unless_overtaken(history: History) -> Prune:
+        if (history.newest, len(history.packs), history.prunes) != known:
+            raise StoreError("an earlier write reached the journal late, so nothing was pruned. Try again.")
+        return record
+
+    if record.checkpoints or record.packs or record.retired:
+        journal.append_from(unless_overtaken)
+    for names in batches(record.retired, 64):
+        yield
+        in_threads(journal.store.delete, [f"packs/{name}" for name in names], 8)
+    return PruneAnswer(checkpoints=record.checkpoints, kept=len(history.checkpoints), freed=max(freed, 0))
+
+
+def _hashes(history: History, doomed: set[int]) -> list[str]:
+    return [checkpoint.sha256 for number, checkpoint in history.checkpoints.items() if number not in doomed]
+
+
+def _committed_places(history: History, pieces: Pieces, digest: bytes) -> list[Place]:
+    return [place for place in pieces.index.places(digest) if place.pack in history.packs]
+
+
+def _choose(history: History, pieces: Pieces, needed: set[bytes]) -> tuple[set[str], list[Place]]:
+    """The packs to retire, and the pieces that must be moved out of them."""
+    homes = [places[0] for digest in needed if (places := _committed_places(history, pieces, digest))]
+    live: Counter[str] = Counter()
+    for place in homes:
+        live[place.pack] += place.length
+    small = {name for name in live if history.packs[name].size < SMALL_PACK}
+    sparse = {name for name in live if live[name] < MIN_LIVE_SHARE * history.packs[name].table}
+    worthwhile = sparse | (live.keys() & pieces.index.damaged) | (small if len(small | sparse) > 1 else set())
+    chosen = next(batches(sorted(worthwhile, key=live.__getitem__), len(live), MAX_REPACKED, live.__getitem__), [])
+    retiring = (history.packs.keys() - live.keys()) | set(chosen)
+    return retiring, [place for place in homes if place.pack in retiring]
+
+
+def _repack(pieces: Pieces, moving: list[Place]) -> Steps[tuple[list[Pack], set[bytes]]]:
+    new_packs, copied = [], set[bytes]()
+    for batch in batches(moving, len(moving), PACK_SIZE, lambda place: place.length):
+        if frames := _frames(pieces, [place.digest for place in batch]):
+            copied.update(frames)
+            new_packs.append(pieces.upload(frames)[0])
+        yield
+    return new_packs, copied
+
+
+def _frames(pieces: Pieces, digests: list[bytes]) -> dict[bytes, bytes]:
+    frames: dict[bytes, bytes] = {}
+    with suppress(Damaged):  # what cannot be read stays where it is
+        pieces.fetch(digests, lambda digest, piece: frames.__setitem__(digest, packs.compress(piece)))
+    return {digest: frames[digest] for digest in digests if digest in frames}
+
+
+def _still_needed(history: History, pieces: Pieces, marks: Marks, retiring: set[str], copied: set[bytes]) -> set[str]:
+    """The retiring packs that hold the last sound copy of something, or may."""
+    staying, lost = set[str](), not marks.complete
+    for digest in marks.needed - copied:
+        names = {place.pack for place in _committed_places(history, pieces, digest)}
+        lost |= not names
+        if not names - retiring - pieces.index.damaged.keys():
+            staying |= names
+    # Someone may yet put a lost pack back, which helps only if the journal still names it.
+    return staying | (pieces.index.unreadable if lost else set())

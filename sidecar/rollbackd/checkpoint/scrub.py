@@ -1,0 +1,53 @@
+"""Reads the store back a little at a time, so that damage is found while the disk can still mend it."""
+
+from rollbackd.checkpoint import packs
+from rollbackd.checkpoint.checkpoints import Checkpoints
+from rollbackd.checkpoint.errors import Damaged
+from rollbackd.checkpoint.threads import Steps
+from rollbackd.checkpoint.verify import Verifier
+from rollbackd.journal.records import Pack
+
+
+def is_due(pack: str, interval: float, after: float, until: float) -> bool:
+    """A pack's random name is its time of day, as it were. So the scrub needs no position that a restart could lose."""
+    offset = int(pack[:8], 16) / (1 << 32) * interval
+    return (until - offset) // interval > (after - offset) // interval
+
+
+def scrub(checkpoints: Checkpoints, names: list[str]) -> Steps[None]:
+    history, pieces = checkpoints.journal.history, checkpoints.pieces
+    for name in names:
+        pieces.learn(history)
+        if (pack := history.packs.get(name)) and name not in pieces.index.damaged:
+            if fault := _fault(pack, pieces.store.get(f"packs/{name}")):
+                pieces.index.damaged[name] = fault
+            yield
+    checkpoints.mend()
+
+
+def mark_damaged_checkpoints(checkpoints: Checkpoints) -> Steps[None]:
+    """Finds those that need a piece of which no intact copy is left."""
+    history, pieces = checkpoints.journal.history, checkpoints.pieces
+    pieces.learn(history)
+    verifier = Verifier(pieces)
+    verifier.intact.update(pieces.index.sound())
+    for number in sorted(history.checkpoints.keys() - history.damaged):
+        if checkpoint := history.checkpoints.get(number):
+            try:
+                verifier.check(checkpoint.sha256)
+            except Damaged as damage:
+                if checkpoints.mend():
+                    return  # new damage, so the caller begins again
+                checkpoints.record_damaged(number, damage, loudly=True)
+            yield
+
+
+def _fault(pack: Pack, data: bytes | None) -> str | None:
+    if data is None:
+        return "is missing"
+    if not packs.table_is_intact(pack, data[pack.table :]):
+        return "is cut short or has a wrong table"
+    rows = packs.table_rows(data[pack.table :])
+    if any(packs.verified(digest, data[offset : offset + length]) is None for digest, offset, length in rows):
+        return "does not match its SHA-256"
+    return None

@@ -1,0 +1,53 @@
+"""Which checkpoints retention keeps. No I/O."""
+
+from collections.abc import Iterable
+
+from rollbackd.journal.history import History
+from rollbackd.journal.records import Checkpoint, Retention
+from rollbackd.policy.model import Policy
+from rollbackd.recovery.reach import in_reach
+
+
+def retention_of(policy: Policy) -> Retention:
+    keep = policy.checkpoint.keep.model_dump()
+    return Retention(**keep, interval=policy.checkpoint.interval, max_loss=policy.recover.max_loss)
+
+
+def keep(history: History, retention: Retention, now: float) -> set[int]:
+    kept = _essential(history, retention)
+    kept |= {c.number for c in history.checkpoints.values() if c.kind == "failed" and now - c.time < retention.failed}
+    kept |= {number for number, time in history.replaced.items() if now - time < retention.failed}
+
+    # Failed states are left out of the counts, so that a crash loop pushes nothing out.
+    newest_first = [c for c in reversed(history.checkpoints.values()) if c.kind != "failed" or c.number in history.good]
+    kept |= {checkpoint.number for checkpoint in newest_first[: retention.last]}
+    ancestors = {checkpoint.number for checkpoint in history.lineage(history.head)}
+    # Only head's ancestors can be rolled back to, so an abandoned branch must not take their places.
+    for checkpoints in (newest_first, [c for c in newest_first if c.number in ancestors]):
+        # By time as well as by count, so that an agent cannot flush its history by asking for checkpoints.
+        for span, count in ((retention.interval, retention.last), (3600, retention.hourly), (86400, retention.daily)):
+            kept |= _one_from_each(history, checkpoints, span, count)
+    return kept & history.checkpoints.keys()
+
+
+def _essential(history: History, retention: Retention) -> set[int]:
+    last_good, decision = history.last_good(), history.decision
+    numbers = {history.head, history.newest, history.started_from, *history.pinned}
+    numbers |= {last_good.number if last_good else None, max(history.good - history.bad, default=None)}
+    numbers |= {decision.checkpoint if decision else None}
+    if incident := history.incident:
+        numbers |= {incident.failed_state, *incident.worked, *(made.checkpoint for made in incident.tries)}
+        numbers |= {checkpoint.number for checkpoint in in_reach(history, incident, retention.max_loss)}
+    return {number for number in numbers if number}
+
+
+def _one_from_each(history: History, newest_first: Iterable[Checkpoint], span: float, count: int) -> set[int]:
+    """The newest good one, or else the newest, from each of the last `count` spans that have any."""
+    spans: dict[float, list[int]] = {}
+    for checkpoint in newest_first:
+        spans.setdefault(checkpoint.time // span, []).append(checkpoint.number)
+
+    def worth(number: int) -> tuple[bool, bool, int]:
+        return number not in history.damaged, history.verdict(number) == "good", number
+
+    return {max(numbers, key=worth) for numbers in list(spans.values())[:count]}

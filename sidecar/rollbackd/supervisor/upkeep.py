@@ -1,0 +1,88 @@
+"""The task that prunes and scrubs the store, in short steps between checkpoints."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from rollbackd.checkpoint.prune import SMALL_PACK, prune
+from rollbackd.checkpoint.scrub import is_due, mark_damaged_checkpoints, scrub
+from rollbackd.checkpoint.threads import Steps, advance
+from rollbackd.errors import RollbackdError
+from rollbackd.journal.history import History
+from rollbackd.protocol.calls import PruneAnswer
+from rollbackd.recovery.keep import keep
+from rollbackd.supervisor.sidecar import Sidecar
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+MAX_SMALL_PACKS = 64
+PRUNE_AT_LEAST_EVERY = 3600.0
+RETRY = 60.0
+
+
+class Upkeep:
+    def __init__(self, sidecar: Sidecar) -> None:
+        self._sidecar = sidecar
+        self._lock = asyncio.Lock()
+        self._pruned_at = time.monotonic()
+        self._pruned_after = 0
+        self._scrubbed_at = time.time()
+        self._assessed: set[str] = set()
+
+    async def run(self, due: Callable[[], bool]) -> None:
+        sidecar = self._sidecar
+        while True:
+            await asyncio.sleep(min(sidecar.policy.checkpoint.interval, RETRY))
+            if not due() or not sidecar.journal.claimed or sidecar.journal.fenced or sidecar.store_error:
+                continue
+            try:
+                await self._scrub()
+                # While checkpoints fail, the old ones are all that there is.
+                if not sidecar.checkpoint_error and await sidecar.work(self._prune_is_due):
+                    await self.prune()
+            except RollbackdError as error:
+                sidecar.metrics.upkeep_failures += 1
+                log.error("cannot prune or scrub the store: %s", error)
+                await asyncio.sleep(RETRY)
+
+    async def prune(self) -> PruneAnswer:
+        sidecar = self._sidecar
+        answer = await self._in_steps(prune(sidecar.journal, sidecar.checkpoints.pieces, self.keep))
+        self._pruned_at, self._pruned_after = time.monotonic(), sidecar.journal.history.newest
+        return answer
+
+    def keep(self, history: History) -> set[int]:
+        life = self._sidecar.life
+        return keep(history, self._sidecar.retention, time.time()) | (life.candidates if life else set())
+
+    def _prune_is_due(self) -> bool:
+        """A prune reads all the listings, so it waits until there is enough to do."""
+        history = self._sidecar.journal.history
+        added = [c for number, c in history.checkpoints.items() if number > self._pruned_after]
+        if time.monotonic() - self._pruned_at > PRUNE_AT_LEAST_EVERY:
+            return bool(added or history.checkpoints.keys() - self.keep(history))
+        if (
+            sum(pack.size < SMALL_PACK and pack.name in history.packs for c in added for pack in c.packs)
+            >= MAX_SMALL_PACKS
+        ):
+            return True
+        return bool(added) and len(history.checkpoints.keys() - self.keep(history)) > self._sidecar.retention.last // 6
+
+    async def _scrub(self) -> None:
+        checkpoints, history, now = self._sidecar.checkpoints, self._sidecar.journal.history, time.time()
+        if interval := self._sidecar.policy.checkpoint.scrub_interval:
+            names = [name for name in list(history.packs) if is_due(name, interval, self._scrubbed_at, now)]
+            await self._in_steps(scrub(checkpoints, names))
+        self._scrubbed_at = now
+        if (damaged := set(history.damaged_packs)) - self._assessed:
+            await self._in_steps(mark_damaged_checkpoints(checkpoints))
+            self._assessed = damaged
+
+    async def _in_steps(self, steps: Steps[T]) -> T:
+        async with self._lock:
+            while not (result := await self._sidecar.work(advance, steps)):
+                pass
+        return result[0]

@@ -1,0 +1,17 @@
+from rollbackd.journal.reader import JournalReader
+from rollbackd.journal.writer import Journal
+from rollbackd.store.agents import AgentStore, open_store
+
+
+def journal(url, owner, place=None, **options):
+    return Journal(AgentStore(open_store(str(url)), "agent"), owner, place or owner, **options)
+
+
+def claimed(url, owner, place=None):
+    (result := journal(url, owner, place)).claim()
+    return result
+
+
+def read(url):
+    (reader := JournalReader(AgentStore(open_store(str(url)), "agent"))).catch_up()
+    return reader

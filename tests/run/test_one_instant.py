@@ -1,0 +1,93 @@
+"""Checkpoints of agents that write flat out."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.parts import writers
+from tests.parts.bench import NEVER, post
+from tests.parts.keeper import copy_of
+from tests.parts.waiting import until
+
+# Long enough for a machine that is busy with other tests. The benchmark measures how long a pause really is.
+PATIENT = {"interval": NEVER, "maxPause": "20s"}
+
+
+def checkpoints_of(bench, kind, count, **settings):
+    (bench.folder / "policy.yaml").write_text(json.dumps({"checkpoint": PATIENT | settings}))
+    agent = [sys.executable, writers.__file__, kind, bench.state]
+    process = bench.spawn(
+        [*bench.ROLLBACKD, "run", *bench.flags, "--config", bench.folder / "policy.yaml", "--", *agent]
+    )
+    until((bench.folder / "socket").exists)
+    answers = [post((bench.folder / "socket").read_text(), "/v1/checkpoints") for _ in range(count)]
+    assert [status for status, _ in answers] == [200] * count, answers
+    assert not bench.history().incident
+    process.kill()
+    return [answer for _, answer in answers]
+
+
+@pytest.mark.parametrize("kind", ["transcript", "workspace", pytest.param("chroma", marks=pytest.mark.slow)])
+def test_s4_s7_all_files_are_of_one_instant(bench, kind):
+    saved = checkpoints_of(bench, kind, 8)
+    assert {checkpoint["consistency"] for checkpoint in saved} == {"instant"}
+    assert any(checkpoint["paused"] for checkpoint in saved)
+    for checkpoint in saved:
+        copy = copy_of(bench.url, checkpoint["number"], bench.folder / "copies" / str(checkpoint["number"]))
+        subprocess.run([sys.executable, writers.__file__, f"check_{kind}", copy], check=True)
+
+
+def test_s5_a_file_that_is_rewritten_in_place_is_caught_whole_or_known_to_be_torn(bench):
+    whole = []
+    for checkpoint in checkpoints_of(bench, "rewriter", 8):
+        text = (
+            copy_of(bench.url, checkpoint["number"], bench.folder / str(checkpoint["number"])) / "plan.json"
+        ).read_text()
+        # Until it has parsed once, nothing says that it should.
+        assert text or checkpoint["torn"] or not any(whole)
+        whole.append(text.endswith("}"))
+    assert any(whole)
+
+
+@pytest.mark.parametrize("settings", [{"maxPause": 0}, {"maxPause": "0.001ms"}])
+def test_with_no_pause_or_too_short_a_one_the_checkpoint_says_that_it_is_per_file(bench, settings):
+    saved = checkpoints_of(bench, "transcript", 4, **settings)
+    assert "per-file" in {checkpoint["consistency"] for checkpoint in saved}
+    assert not any(checkpoint["paused"] for checkpoint in saved)
+    assert "per-file" in bench.command("history").stdout
+
+
+def test_s5_a_torn_file_that_stays_so_is_stored_but_never_good(bench):
+    bench.run()
+    bench.good(**{"plan.json": "{}"})
+    bench.write(**{"plan.json": ""})
+    torn = [bench.checkpoint()]
+    bench.write(other="work goes on")
+    torn.append(bench.checkpoint())
+    assert "plan.json" in bench.command("status").stdout
+    bench.good(**{"plan.json": "[]"})
+    assert not bench.history().good.intersection(torn)
+
+
+def test_a_deferred_checkpoint_waits_for_the_end_of_the_turn(bench):
+    bench.run()
+    bench.good(memory="turn 1")
+    socket = bench.started()["socket"]
+    assert post(socket, "/v1/defer") == (200, {})
+    before = bench.history().newest
+    bench.write(memory="half of turn 2")
+    bench.outlast(1)
+    assert bench.history().newest == before
+    bench.write(memory="turn 2")
+    post(socket, "/v1/defer", json.dumps({"seconds": 0}))
+    bench.until(lambda history: history.newest > before)
+    assert (copy_of(bench.url, before + 1, bench.folder / "copy") / "memory").read_text() == "turn 2"
+
+
+def test_no_agent_can_defer_checkpoints_for_ever(bench):
+    bench.run(checkpoint={"maxDefer": "500ms"})
+    post(bench.started()["socket"], "/v1/defer", json.dumps({"seconds": 86400}))
+    bench.write(memory="turn 1")
+    assert bench.until(lambda history: history.newest).checkpoints[1].kind == "periodic"
