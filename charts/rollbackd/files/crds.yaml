@@ -126,6 +126,42 @@ spec:
                   confirmAfter:
                     description: How long the agent must go on working before a checkpoint is good, or a recovery is confirmed.
                     x-kubernetes-int-or-string: true
+                  maxPause:
+                    description: The longest that the agent is paused so that a checkpoint is one instant. With 0 it never
+                      is.
+                    x-kubernetes-int-or-string: true
+                  maxDefer:
+                    description: The longest that the agent may put off a periodic checkpoint.
+                    x-kubernetes-int-or-string: true
+                  scratchSize:
+                    description: The most local disk for files copied during a pause, or for the copy of a live database.
+                    x-kubernetes-int-or-string: true
+                  cacheSize:
+                    description: The local disk for packs that were recently uploaded to S3, which a rollback then need not
+                      fetch.
+                    x-kubernetes-int-or-string: true
+                  scrubInterval:
+                    description: The time in which every stored byte is read back and checked. With 0 none is.
+                    x-kubernetes-int-or-string: true
+                  keep:
+                    type: object
+                    description: Which checkpoints retention keeps.
+                    properties:
+                      last:
+                        type: integer
+                        description: The newest checkpoints to keep. One from each of as many intervals is kept too.
+                        minimum: 1
+                      hourly:
+                        type: integer
+                        description: The hours to keep one checkpoint from.
+                        minimum: 0
+                      daily:
+                        type: integer
+                        description: The days to keep one checkpoint from.
+                        minimum: 0
+                      failed:
+                        description: How long failed states are kept, and others that a restore replaced.
+                        x-kubernetes-int-or-string: true
               detect:
                 type: object
                 description: How a failure is noticed.
