@@ -47,4 +47,5 @@ bench: export PATH := $(CURDIR)/.tools/bench/bin:$(PATH)
 bench: $(READY)
 	@{ command -v restic && command -v weed && command -v zstd; } >/dev/null || \
 		micromamba create --quiet --yes --prefix $(CURDIR)/.tools/bench --channel conda-forge restic=0.18.1 seaweedfs=4.18 zstd
+	@$(BIN)/python -m compileall -q sidecar # as an install does
 	@$(BIN)/python -m benchmarks $(ARGS)

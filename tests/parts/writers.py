@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import mmap
 import os
 import sqlite3
 import subprocess
@@ -74,6 +75,35 @@ def check_chroma(state):
     assert [int(embedding[0]) for embedding in found["embeddings"]] == list(map(int, found["ids"]))
     newest = max(map(int, found["ids"]))
     assert memory.query([vector(newest)], n_results=1)["ids"] == [[str(newest)]]
+
+
+def queue(state):
+    for n in range(500):
+        (state / f"{n % 50}/{n}").mkdir(parents=True)
+    places = [state / f"{n}/job" for n in (0, 49, 25)]
+    places[-1].touch()
+    for n in itertools.count():
+        places[(n - 1) % 3].rename(places[n % 3])
+        yield
+
+
+def check_queue(state):
+    assert len(list(state.glob("*/job"))) == 1
+
+
+def mapped(state):
+    with (state / "index").open("w+b") as file:
+        file.truncate(4 << 20)
+        counters = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
+    for n in itertools.count():
+        counters[0] = n
+        counters[-1] = n
+        yield
+
+
+def check_mapped(state):
+    counters = memoryview((state / "index").read_bytes()).cast("Q")
+    assert counters[0] - counters[-1] in (0, 1)
 
 
 def rewriter(state):

@@ -29,7 +29,9 @@ def checkpoints_of(bench, kind, count, **settings):
     return [answer for _, answer in answers]
 
 
-@pytest.mark.parametrize("kind", ["transcript", "workspace", pytest.param("chroma", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind", ["transcript", "workspace", "queue", "mapped", pytest.param("chroma", marks=pytest.mark.slow)]
+)
 def test_s4_s7_all_files_are_of_one_instant(bench, kind):
     saved = checkpoints_of(bench, kind, 8)
     assert {checkpoint["consistency"] for checkpoint in saved} == {"instant"}

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -60,7 +61,7 @@ def test_the_agent_is_resumed_at_the_deadline_though_the_capture_is_stuck(root, 
 
 def moving(root, store, monkeypatch, during_pause=lambda: None, **options):
     """State that moves after each read, and a pause that stops nothing."""
-    write(root, {"log": "x" * 1000})
+    write(root, {"log": "x" * 1000, "still": "so far"})
     after_each_read(monkeypatch, lambda: write(root, {"log": (root / "log").read_text() + "x"}))
     checkpoints, pauses = checkpoints_of(root, store, **options), []
 
@@ -70,7 +71,7 @@ def moving(root, store, monkeypatch, during_pause=lambda: None, **options):
         during_pause()
         yield
 
-    checkpoints.capturer.pause = pause
+    checkpoints.capturer.agent = SimpleNamespace(paused=pause, mapped=set)
     return checkpoints.save("periodic").consistency, len(pauses)
 
 
@@ -84,7 +85,7 @@ def test_the_agent_is_not_paused_for_more_than_the_scratch_can_hold(root, store,
 
 def test_a_writer_that_the_pause_did_not_reach_is_noticed(root, store, monkeypatch):
     preadv = os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *args: (preadv(*args), write(root, {"log": "y" * 2000}))[0])
+    monkeypatch.setattr(os, "preadv", lambda *args: (preadv(*args), write(root, {"still": "no longer"}))[0])
     assert moving(root, store, monkeypatch, max_pause=60) == ("per-file", 1)
 
 

@@ -10,6 +10,8 @@ from rollbackd.checkpoint.scrub import is_due, mark_damaged_checkpoints, scrub
 from rollbackd.checkpoint.threads import advance, finish
 from rollbackd.cli.stored import copy_checkpoint, verify
 from rollbackd.journal.reader import JournalReader
+from rollbackd.journal.records import Pin
+from rollbackd.journal.slots import encode, slot_key
 from rollbackd.journal.writer import Fenced
 from rollbackd.store.interface import StoreError
 from tests.parts.files import DAMAGES, snapshot, write
@@ -147,6 +149,36 @@ def test_a_lost_pack_that_a_kept_checkpoint_needs_can_still_be_put_back(root, st
     assert_all_restore(store, states, tmp_path / "copies")
 
 
+@pytest.mark.parametrize("mended", [False, True])
+def test_what_a_lost_listing_hides_is_not_taken_for_unneeded(root, store, tmp_path, mended):
+    write(root, {"folder/large": noise(1, 2_000_000)})
+    checkpoints = checkpoints_of(root, store)
+    checkpoints.save("periodic")
+    write(root, {"folder/small": "in a pack with the new listings"})
+    [listings], wanted = packs_of(store, checkpoints.save("periodic")), snapshot(root)
+    listings.rename(tmp_path / "backup")
+    steps = pruning(checkpoints, 2)
+    for _ in range(2):
+        advance(steps)
+    if mended:
+        checkpoints.save("requested")
+    finish(steps)
+    if not mended:
+        (tmp_path / "backup").rename(listings)
+    assert min(assert_all_restore(store, {2: wanted, 3: wanted}, tmp_path / "copies").history.checkpoints) == 2
+
+
+def test_a_pin_that_lands_late_stops_the_prune(root, store):
+    checkpoints = checkpoints_of(root, store)
+    turns(checkpoints, root, range(3))
+    journal = checkpoints.journal
+    late = encode(journal.sequence + 1, journal.sha256, journal.owner, Pin(checkpoint=1, pinned=True))
+    journal.store.put(slot_key(journal.sequence + 1), late)
+    with pytest.raises(StoreError, match="late"):
+        finish(prune(journal, checkpoints.pieces, lambda history: {history.head, *history.pinned}))
+    assert list(journal.history.checkpoints) == [1, 2, 3]
+
+
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_the_scrub_mends_what_the_disk_has_and_names_what_it_has_not(root, store, tmp_path, damage):
     write(root, {"kept": noise(9, 20_000)})
@@ -158,6 +190,7 @@ def test_the_scrub_mends_what_the_disk_has_and_names_what_it_has_not(root, store
     finish(mark_damaged_checkpoints(checkpoints))
     assert (history.damaged_packs, history.damaged) == ({pack.name}, {1})
     finish(pruning(checkpoints))
+    finish(scrub(checkpoints, []))
     assert (history.damaged_packs, history.damaged, pack.exists()) == (set(), set(), False)
     assert_all_restore(store, states, tmp_path / "copies")
 

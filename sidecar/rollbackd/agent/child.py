@@ -53,6 +53,7 @@ class Child:
         self.group.signal(signal.SIGKILL)
         await self._process.wait()
         await self._gone(GROUP_EXIT_TIMEOUT)
+        self.group.ended = True
         self._guard.communicate(b"\n")
 
     async def _gone(self, timeout: float) -> None:

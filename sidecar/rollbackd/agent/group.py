@@ -1,12 +1,14 @@
 """The agent's process group: signalling it, and pausing it for a bounded time."""
 
 import os
+import re
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from glob import glob
+from pathlib import Path
 
 POLL = 0.0003
 SYSCALL_WAIT = 0.005
@@ -18,8 +20,12 @@ class Group:
 
     def __init__(self, leader: int) -> None:
         self._id = leader
+        self.ended = False
+        """Once it has, its number may be another group's."""
 
     def signal(self, number: int) -> bool:
+        if self.ended:
+            return False
         try:
             os.killpg(self._id, number)
         except (ProcessLookupError, PermissionError):
@@ -30,6 +36,19 @@ class Group:
     def alive(self) -> bool:
         """Orphans that nobody reaps, as in a container with no init, stay in their group and do not count."""
         return self.signal(0) and _thread_states(self._members()) != {b"Z"}
+
+    def mapped(self) -> set[int] | None:
+        """The inodes of the files that it can write to with no system call, and so with no sign."""
+        inodes: set[int] = set()
+        for process in self._members():
+            try:
+                maps = Path(process, "maps").read_bytes()
+            except (FileNotFoundError, ProcessLookupError):
+                continue
+            except OSError:
+                return None
+            inodes.update(map(int, re.findall(rb" rw.s \S+ \S+ (\d+)", maps)))
+        return inodes if self.ended or os.path.exists("/proc/self/maps") else None
 
     @contextmanager
     def paused(self, deadline: float, report: Callable[[float], None]) -> Iterator[None]:
@@ -60,7 +79,9 @@ class Group:
             resumer.join()
 
     def _members(self) -> list[str]:
-        return [folder for folder in glob("/proc/[0-9]*") if _status(folder)[2:3] == [b"%d" % self._id]]
+        return [
+            folder for folder in glob("/proc/[0-9]*") if not self.ended and _status(folder)[2:3] == [b"%d" % self._id]
+        ]
 
 
 def _thread_states(processes: list[str]) -> set[bytes]:

@@ -71,7 +71,9 @@ class BlobReader:
 
     def fetch(self, digests: Iterable[bytes]) -> None:
         unread = (digest for digest in digests if digest not in self._read)
-        self._pieces.fetch(unread, self._read.__setitem__, self._cached)
+        self._pieces.fetch(
+            unread, lambda found: self._read.update((d, bytes(p)) for d, p in found.items()), self._cached
+        )
 
     def _joined(self, digests: list[bytes], size: int) -> bytes:
         if sum(len(self._read[digest]) for digest in digests) != size:

@@ -6,8 +6,8 @@ import time
 from dataclasses import dataclass, replace
 
 from rollbackd.checkpoint.blobs import SQLITE_PIECE_SIZE
-from rollbackd.checkpoint.contents import Contents, Files, outwait
-from rollbackd.checkpoint.pausing import Pause, PausedRound
+from rollbackd.checkpoint.contents import Contents, Files, first_links, outwait
+from rollbackd.checkpoint.pausing import Pausable, PausedRound
 from rollbackd.checkpoint.pieces import Pieces
 from rollbackd.checkpoint.reading import read_files, read_moving_file
 from rollbackd.checkpoint.scope import COMPANIONS, database_of, parent_of
@@ -45,8 +45,8 @@ class Capture:
 
 class Capturer:
     def __init__(self, state: State, pieces: Pieces, scratch: Scratch, max_pause: float, progress: Progress) -> None:
-        self.pause: Pause | None = None
-        """How to pause the agent, while there is a way."""
+        self.agent: Pausable | None = None
+        """The agent's processes, where we can reach them."""
         self.last: Capture | None = None
         self._state, self._pieces, self._scratch, self._progress = state, pieces, scratch, progress
         self._paused_round = PausedRound(state, pieces, scratch, max_pause) if max_pause else None
@@ -71,25 +71,25 @@ class Capturer:
 
     def _capture(self, thoroughly: bool) -> Capture:
         began, looks, contents = time.time(), look_at(self._state), self._contents
-        doubts = contents.doubt(thoroughly)
-        if self.last and self._repeatable and not doubts and _same(looks, self.last.looks):
+        if not contents.doubt(thoroughly) and self.last and self._repeatable and looks == self.last.looks:
             return replace(self.last, began=began, ended=time.time(), looks=looks)
         self._repeatable = False
-        pause = self.pause if self._paused_round else None
-        for _ in range(ROUNDS - bool(pause)):
+        agent = self.agent if self._paused_round else None
+        for _ in range(ROUNDS - bool(agent)):
             all_read = self._read_changed(looks)
             before, looking, looks = looks, time.monotonic(), look_at(self._state)
-            if all_read and _same(looks, before):
+            if all_read and looks == before:
                 self._repeatable = True
-                return self._finish(began, time.time(), looks, contents.settled(looks), "instant", 0)
+                return self._finish(began, time.time(), looks, contents.settled(looks.values()), "instant", 0)
+            contents.doubt()
         paused = 0.0
-        if pause and self._paused_round:
-            frozen = self._paused_round.run(pause, contents, looks, time.monotonic() - looking)
+        if agent and self._paused_round:
+            frozen = self._paused_round.run(agent, contents, looks, time.monotonic() - looking)
             paused = self._paused_round.paused
             if frozen:
-                files = contents.settled(frozen.looks, frozen.copied)
+                files = contents.settled(frozen.looks.values()) | frozen.copied
                 return self._finish(began, frozen.ended, frozen.looks, files, "instant", paused)
-        files = contents.settled(looks)
+        files = contents.settled(looks.values())
         for volume, look in looks.items():
             self._read_moving(volume, look, files)
         return self._finish(began, time.time(), looks, files, "per-file", paused)
@@ -97,16 +97,20 @@ class Capturer:
     def _read_changed(self, looks: dict[Volume, Look]) -> bool:
         all_read = True
         for volume, look in looks.items():
-            if stamps := self._contents.unread(look):
-                read_at = outwait(list(stamps.values()))
-                sizes = {path: stamp.size for path, stamp in stamps.items()}
-                read = read_files(self._pieces, volume, sizes, self._progress)
-                trusted = [self._contents.add(path, stamps[path], content, read_at) for path, content in read.items()]
-                all_read &= sum(trusted) == len(stamps)
+            stamps = self._contents.unread(look)
+            outwait([*stamps.values(), *look.folders.values()])
+            if not stamps:
+                continue
+            sources, mapped = first_links(stamps), self.agent.mapped() if self.agent else None
+            read = read_files(
+                self._pieces, volume, {path: stamps[path].size for path in sources.values()}, self._progress
+            )
+            for path, source in sources.items():
+                all_read &= source in read and self._contents.add(path, stamps[path], read[source], mapped)
         return all_read
 
     def _read_moving(self, volume: Volume, look: Look, files: Files) -> None:
-        moving = {path for path, stamp in look.stamps.items() if stat.S_ISREG(stamp.mode) and path not in files}
+        moving = look.files.keys() - files.keys()
         # A write to its WAL or journal moves a database too.
         moving |= {database for path in moving if (database := database_of(path)) and database in files}
         superseded: set[str] = set()
@@ -135,28 +139,25 @@ class Capturer:
         return Capture(sha256, tree, consistency, began, ended, looks, files, paused)
 
 
-def _same(one: dict[Volume, Look], other: dict[Volume, Look]) -> bool:
-    return all(look.stamps == other[volume].stamps for volume, look in one.items())
-
-
 def _tree(state: State, looks: dict[Volume, Look], files: Files, last: Capture | None) -> Tree:
     entries: dict[str, Entry] = {}
     for look in looks.values():
-        for path, stamp in look.stamps.items():
-            if stamp.target:
-                entries[path] = Entry("symlink", 0, stamp.uid, stamp.gid, link=stamp.target)
-            elif stat.S_ISDIR(stamp.mode):
-                entries[path] = Entry("folder", stat.S_IMODE(stamp.mode), stamp.uid, stamp.gid)
+        entries |= {path: Entry("folder", stat.S_IMODE(s.mode), s.uid, s.gid) for path, s in look.folders.items()}
+        entries |= {path: Entry("symlink", 0, s.uid, s.gid, link=to) for path, (s, to) in look.symlinks.items()}
     last_files, last_entries = (last.files, last.tree.entries) if last else ({}, {})
-    for path, (stamp, content) in files.items():
-        if stamp.links == 1 and last_files.get(path) == files[path]:
+    linked = []
+    for path, read in files.items():
+        if last_files.get(path) is read and read[0].links == 1:
             entries[path] = last_entries[path]
-        else:
-            entries[path] = Entry("file", stat.S_IMODE(stamp.mode), stamp.uid, stamp.gid, stamp.mtime, content.blob)
-    first_links: dict[tuple[str, tuple[int, int]], str] = {}
-    for path in sorted(path for path, (stamp, _) in files.items() if stamp.links > 1):
-        root = state.scope.root_of(path)
-        if (first := first_links.setdefault((root, files[path][0].inode), path)) != path:
+            continue
+        stamp, content = read
+        entries[path] = Entry("file", stat.S_IMODE(stamp.mode), stamp.uid, stamp.gid, stamp.mtime, content.blob)
+        if stamp.links > 1:
+            linked.append(path)
+    firsts: dict[tuple[str, int, int], str] = {}
+    for path in sorted(linked):
+        root, stamp = state.scope.root_of(path), files[path][0]
+        if (first := firsts.setdefault((root, stamp.device, stamp.inode), path)) != path:
             entries[path] = entries[path]._replace(link=first[len(root) + 1 :])
     # A state folder, or the way to a volume inside it, may not have been made yet.
     unmade = Entry("folder", 0o755, os.geteuid(), os.getegid())

@@ -61,7 +61,6 @@ class Checkpoints:
 
     def capture(self, thoroughly: bool = False) -> Capture:
         prunes = self.journal.history.prunes
-        self.pieces.learn(self.journal.history)
         # After either, a piece that the capturer remembers storing may be gone.
         if self._record_damaged_packs() or prunes != self._prunes:
             self.capturer.forget()
@@ -69,7 +68,7 @@ class Checkpoints:
         return self.capturer.capture(thoroughly)
 
     def save(
-        self, kind: Kind, label: str | None = None, wanted: Callable[[], bool] = lambda: True
+        self, kind: Kind, label: str | None = None, wanted: Callable[[Capture], bool] = lambda _: True
     ) -> Checkpoint | None:
         """Returns head. A `periodic` or `final` save of unchanged state makes no new checkpoint."""
         if self.half_restored:
@@ -80,7 +79,7 @@ class Checkpoints:
             if wait is None or torn.items() <= (head.torn.items() if head else set()):
                 break
             time.sleep(wait)
-        if not wanted():
+        if not wanted(capture):
             raise Unwanted
         for path in torn.keys() - (head.torn.keys() if head else set()):
             log.warning("%r is not whole JSON. No checkpoint becomes good until it is mended or excluded.", path)
@@ -224,6 +223,7 @@ class Checkpoints:
                     raise CheckpointDamaged(number, damage) from None
 
     def _record_damaged_packs(self) -> bool:
+        self.pieces.learn(self.journal.history)
         damaged = self.pieces.index.damaged
         if found := sorted(damaged.keys() - self.journal.history.damaged_packs):
             detail = "; ".join(f"packs/{name} {damaged[name]}" for name in found[:3])

@@ -1,82 +1,86 @@
 """What was read of each file, for as long as its stamp can be trusted to say that it has not changed."""
 
 import os
-import stat
 import time
+from collections.abc import Iterable
 
 from rollbackd.checkpoint.blobs import SQLITE_PIECE_SIZE
 from rollbackd.checkpoint.reading import Content
-from rollbackd.checkpoint.volume import Volume
+from rollbackd.checkpoint.scope import COMPANIONS
 from rollbackd.checkpoint.walk import Look, Stamp
 
-# A write through mmap moves a file's time only when it dirties a clean page, and Linux cleans pages within 35 s.
-RECENT = 40.0
 TICK = 0.012  # the kernel stamps files from a clock that may move only every 10 ms
 COARSE_TICK = 2.0  # and some file systems keep only whole or even seconds
+# A write through mmap moves a file's time only when it dirties a clean page, and Linux cleans pages within 35 s.
+RECENT = 40.0
 LARGE = 1 << 20
 PAGE = 4096
+_NEVER_MAPPED = (".json", ".jsonl", ".log", *COMPANIONS)
 
 Files = dict[str, tuple[Stamp, Content]]
-Version = Stamp | tuple[str, Stamp]
-
-
-def version_of(path: str, stamp: Stamp) -> Version:
-    """Hard links share a version, so that they are read once."""
-    return stamp if stamp.links > 1 else (path, stamp)
 
 
 class Contents:
     def __init__(self) -> None:
-        self._trusted: dict[Version, Content] = {}
-        self._doubted: dict[Version, Content] = {}
-        self._recent: dict[Version, bool] = {}
-        """The versions that were recent when they were read, and whether each looks like a mapped file."""
+        self._trusted: Files = {}
+        self._doubted: Files = {}
+        self._recent: set[str] = set()
+        """The files that were recent when they were read."""
+        self._mapped: set[str] = set()
+        """Those that were, or may have been, mapped for writing."""
 
-    def doubt(self, thoroughly: bool) -> bool:
+    def doubt(self, thoroughly: bool = False) -> bool:
         """Has the files read again in which mmap may have hidden a write. Says whether there are any."""
-        versions = [version for version, mappable in self._recent.items() if mappable or thoroughly]
+        paths = set(self._mapped)
         if thoroughly:
             # These devices are tmpfs and the like, where such a write may never move a file's time.
-            versions += [v for v in self._trusted if os.major((v if isinstance(v, Stamp) else v[1]).inode[0]) == 0]
-        self._doubted = {version: self._trusted.pop(version) for version in versions if version in self._trusted}
-        return bool(self._doubted)
+            paths |= self._recent | {path for path, (stamp, _) in self._trusted.items() if os.major(stamp.device) == 0}
+        self._doubted |= {path: self._trusted.pop(path) for path in paths if path in self._trusted}
+        return bool(paths)
 
     def unread(self, look: Look) -> dict[str, Stamp]:
-        """One path for each version."""
-        trusted = self._trusted
-        files = ((path, stamp) for path, stamp in look.stamps.items() if stat.S_ISREG(stamp.mode))
-        unread = {v: (path, stamp) for path, stamp in files if (v := version_of(path, stamp)) not in trusted}
-        return dict(unread.values())
+        trusted = self._trusted.get
+        return {
+            path: stamp for path, stamp in look.files.items() if (read := trusted(path)) is None or read[0] != stamp
+        }
 
-    def add(self, path: str, stamp: Stamp, content: Content, read_at: float) -> bool:
-        """Says whether it is trusted."""
-        version = version_of(path, stamp)
-        if self._doubted.get(version, content) != content:
-            self._doubted[version] = content  # it moves with no sign, so it must read the same twice
+    def add(self, path: str, stamp: Stamp, content: Content, mapped: set[int] | None) -> bool:
+        """Says whether it is trusted. `mapped` holds the inodes that the agent has mapped, if they are known."""
+        recent = abs(time.time() - stamp.mtime / 1e9) < RECENT
+        is_mapped = recent and _looks_mapped(path, content) if mapped is None else stamp.inode in mapped
+        (self._recent.add if recent else self._recent.discard)(path)
+        (self._mapped.add if is_mapped else self._mapped.discard)(path)
+        if self._doubted.pop(path, None) != (stamp, content) and is_mapped:
+            self._doubted[path] = stamp, content  # it can move with no sign, so it must read the same twice
             return False
-        self._trusted[version] = content
-        self._recent.pop(version, None)
-        if abs(read_at - stamp.mtime / 1e9) < RECENT:
-            shaped = stamp.size >= LARGE or (stamp.size > 0 and stamp.size % PAGE == 0)
-            self._recent[version] = shaped and content.blob.piece != SQLITE_PIECE_SIZE  # SQLite uses write()
+        self._trusted[path] = stamp, content
         return True
 
-    def settled(self, looks: dict[Volume, Look], copied: dict[Version, Content] | None = None) -> Files:
-        """The files that have not moved since they were read or copied. Older versions are forgotten."""
-        files, trusted = {}, {}
-        for look in looks.values():
-            for path, stamp in look.stamps.items():
-                if content := self._trusted.get(version := version_of(path, stamp)):
-                    trusted[version] = content
-                if content := content or (copied and copied.get(version)) or None:
-                    files[path] = stamp, content
-        self._trusted = trusted
-        self._recent = {version: mappable for version, mappable in self._recent.items() if version in trusted}
-        return files
+    def settled(self, looks: Iterable[Look]) -> Files:
+        """The files that have not moved since they were read. All others are forgotten."""
+        trusted = self._trusted.get
+        stamps = (item for look in looks for item in look.files.items())
+        self._trusted = {path: read for path, stamp in stamps if (read := trusted(path)) and read[0] == stamp}
+        self._doubted = {}
+        self._recent.intersection_update(self._trusted)
+        self._mapped.intersection_update(self._trusted)
+        return dict(self._trusted)
 
 
-def outwait(stamps: list[Stamp]) -> float:
-    """A write within the same tick leaves a stamp as it was, so lets that tick pass. Returns the time."""
-    coarse = all(stamp.ctime % 10**9 == 0 for stamp in stamps)
-    time.sleep(COARSE_TICK if coarse else TICK)
-    return time.time()
+def first_links(stamps: dict[str, Stamp]) -> dict[str, str]:
+    """For each path, the one to read in its place, so that hard links are read once."""
+    firsts: dict[Stamp, str] = {}
+    return {path: firsts.setdefault(stamp, path) if stamp.links > 1 else path for path, stamp in stamps.items()}
+
+
+def outwait(stamps: list[Stamp]) -> None:
+    """A write within the same tick leaves a stamp as it was, so lets the tick of the newest pass."""
+    newest = max((stamp.ctime for stamp in stamps), default=0)
+    tick = COARSE_TICK if newest % 10**9 == 0 else TICK
+    time.sleep(min(tick, max(0, newest / 1e9 + 2 * tick - time.time())))
+
+
+def _looks_mapped(path: str, content: Content) -> bool:
+    size, piece, _ = content.blob
+    shaped = size >= LARGE or (size > 0 and size % PAGE == 0)
+    return shaped and piece != SQLITE_PIECE_SIZE and not path.endswith(_NEVER_MAPPED)

@@ -1,6 +1,6 @@
 """Finds every piece that some checkpoints need, reading each listing and list of pieces once."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from rollbackd.checkpoint.blobs import HASH_SIZE, Blob, BlobReader, cut
@@ -17,36 +17,28 @@ BATCH_SIZE = 1 << 20
 class Marks:
     def __init__(self, pieces: Pieces) -> None:
         self.needed: set[bytes] = set()
-        self.complete = True
-        """False once damage has hidden some of what is needed."""
         self._pieces = pieces
         self._manifests: set[str] = set()
+        self._unread_manifests: list[str] = []
         self._listings: set[Blob] = set()
         self._lists: set[tuple[bytes, int]] = set()
         self._folders: list[Blob] = []
         self._unopened: list[tuple[bytes, int]] = []
 
+    @property
+    def complete(self) -> bool:
+        """False while damage hides some of what is needed."""
+        return not (self._unread_manifests or self._folders or self._unopened)
+
     def add(self, sha256s: Iterable[str]) -> Steps[None]:
+        """Also tries again what could not be read before, since a checkpoint in between may have mended it."""
         new = sorted(set(sha256s) - self._manifests)
         self._manifests.update(new)
+        self._unread_manifests += new
         self.needed.update(map(bytes.fromhex, new))
-        yield from self._read(batches(new, BATCH), self._open_manifests)
-        while self._folders:
-            level, self._folders = self._folders, []
-            yield from self._read(batches(level, BATCH, BATCH_SIZE, lambda blob: blob.size), self._open_listings)
-        while self._unopened:
-            lists, self._unopened = self._unopened, []
-            yield from self._read(batches(lists, BATCH), self._open_lists)
-
-    def _read(self, work: Iterator[list[T]], read: Callable[[list[T]], None]) -> Steps[None]:
-        for batch in work:
-            try:
-                read(batch)
-            except Damaged:
-                if len(batch) > 1:
-                    yield from self._read(batches(batch, 1), read)
-                self.complete = False
-            yield
+        yield from _drain(self._unread_manifests, self._open_manifests)
+        yield from _drain(self._folders, self._open_listings, lambda blob: blob.size)
+        yield from _drain(self._unopened, self._open_lists)
 
     def _open_manifests(self, sha256s: list[str]) -> None:
         reader = BlobReader(self._pieces)
@@ -82,3 +74,21 @@ class Marks:
         if height and (digest, height) not in self._lists:
             self._lists.add((digest, height))
             self._unopened.append((digest, height))
+
+
+def _drain(queue: list[T], read: Callable[[list[T]], None], size_of: Callable[[T], int] = lambda _: 0) -> Steps[None]:
+    """Reads what is in the queue, and what reading adds to it. What is damaged stays in it."""
+    damaged: list[T] = []
+    while queue:
+        work = list(batches(queue, BATCH, BATCH_SIZE, size_of))
+        queue.clear()
+        while work:
+            try:
+                read(batch := work.pop())
+            except Damaged:
+                if len(batch) > 1:
+                    work += batches(batch, 1)
+                else:
+                    damaged += batch
+            yield
+    queue += damaged

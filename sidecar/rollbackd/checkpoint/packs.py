@@ -18,7 +18,7 @@ _ROW = struct.Struct(">32sI")
 
 class _Zstd(threading.local):
     def __init__(self) -> None:
-        self.compressor = zstandard.ZstdCompressor(level=3)
+        self.compressor = zstandard.ZstdCompressor(level=1)
         self.decompressor = zstandard.ZstdDecompressor()
 
 
@@ -30,17 +30,24 @@ def is_name(name: str) -> bool:
 
 
 def compress(piece: bytes | memoryview) -> bytes:
-    return _zstd.compressor.compress(piece)
+    """A piece that does not shrink is stored as it is, unless it could be taken for a frame."""
+    frame = _zstd.compressor.compress(piece)
+    return frame if len(frame) < len(piece) or _is_frame(piece) else bytes(piece)
 
 
-def verified(digest: bytes, frame: bytes | memoryview) -> bytes | None:
-    """The piece in `frame`, if it is the one named `digest`."""
-    try:
-        if not 0 <= zstandard.frame_content_size(frame) <= MAX_PIECE:
+def _is_frame(data: bytes | memoryview) -> bool:
+    return not data or data[:4] == zstandard.FRAME_HEADER
+
+
+def verified(digest: bytes, piece: bytes | memoryview) -> bytes | memoryview | None:
+    """The piece from its stored form, if it is the one named `digest`."""
+    if _is_frame(piece):
+        try:
+            if not 0 <= zstandard.frame_content_size(piece) <= MAX_PIECE:
+                return None
+            piece = _zstd.decompressor.decompress(piece)
+        except zstandard.ZstdError:
             return None
-        piece = _zstd.decompressor.decompress(frame)
-    except zstandard.ZstdError:
-        return None
     return piece if hashlib.sha256(piece).digest() == digest else None
 
 

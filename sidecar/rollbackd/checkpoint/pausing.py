@@ -5,28 +5,33 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from rollbackd.checkpoint.contents import Contents, Version, version_of
+from rollbackd.checkpoint.contents import Contents, Files, first_links
 from rollbackd.checkpoint.pieces import Pieces
-from rollbackd.checkpoint.reading import Content, read_copies
+from rollbackd.checkpoint.reading import read_copies
 from rollbackd.checkpoint.scope import name_of, parent_of
 from rollbackd.checkpoint.scratch import Scratch
 from rollbackd.checkpoint.state import State
 from rollbackd.checkpoint.volume import READ_FLAGS, Volume, opened, write_all
-from rollbackd.checkpoint.walk import Look, Stamp, file_stamp, look_at
-
-Pause = Callable[[float, Callable[[float], None]], AbstractContextManager[None]]
-"""Keeps the agent stopped while it is open, but no longer than the given monotonic time, and reports for how long."""
+from rollbackd.checkpoint.walk import Look, Stamp, look_at
 
 MARGIN = 0.2  # of maxPause, for a busy machine to get round to resuming the agent
 CHUNK = 1 << 20
 
 
+class Pausable(Protocol):
+    def paused(self, deadline: float, report: Callable[[float], None]) -> AbstractContextManager[None]:
+        """Keeps the agent stopped while it is open, but not past the monotonic deadline. Reports for how long."""
+
+    def mapped(self) -> set[int] | None:
+        """The inodes that the agent has mapped for writing, or None if there is no telling."""
+
+
 class Frozen(NamedTuple):
     looks: dict[Volume, Look]
     ended: float
-    copied: dict[Version, Content]
+    copied: Files
 
 
 class _Overrun(Exception):
@@ -43,40 +48,45 @@ class PausedRound:
         self._copied = 0
         self._buffer = memoryview(bytearray(CHUNK))
 
-    def run(self, pause: Pause, contents: Contents, looks: dict[Volume, Look], look_time: float) -> Frozen | None:
+    def run(self, agent: Pausable, contents: Contents, looks: dict[Volume, Look], look_time: float) -> Frozen | None:
         """None if a pause is not enough. The agent is not paused when that can be foreseen."""
         self.paused = 0
-        moving = sum(stamp.size for look in looks.values() for stamp in contents.unread(look).values())
-        if look_time + moving / self._rate > self._budget:
+        moving = sum(stamp.size for look in looks.values() for stamp in set(contents.unread(look).values()))
+        if 2 * look_time + moving / self._rate > self._budget:
             self._rate *= 1.05  # so that one slow copy does not rule out all later ones
             return None
         try:
             if moving > (room := self._scratch.room()):
                 return None
             with self._scratch.file() as scratch:
-                looks, spans = self._while_paused(pause, contents, scratch.fileno(), room)
-                return Frozen(looks, time.time(), read_copies(self._pieces, scratch.fileno(), spans))
+                looks, spans = self._while_paused(agent, contents, scratch.fileno(), room)
+                ended, read = time.time(), read_copies(self._pieces, scratch.fileno(), spans)
         except (_Overrun, OSError):
             return None
+        copied: Files = {}
+        for stamps in map(contents.unread, looks.values()):
+            copied |= {path: (stamps[path], read[source]) for path, source in first_links(stamps).items()}
+        return Frozen(looks, ended, copied)
 
     def _while_paused(
-        self, pause: Pause, contents: Contents, scratch: int, room: int
-    ) -> tuple[dict[Volume, Look], dict[Version, range]]:
+        self, agent: Pausable, contents: Contents, scratch: int, room: int
+    ) -> tuple[dict[Volume, Look], dict[str, range]]:
         self._copied, spans = 0, {}
         gc.disable()  # a collection could outlast the whole pause
         copying = time.monotonic()
         deadline = copying + self._budget
         try:
-            with pause(deadline, self._note_pause):
+            with agent.paused(deadline, self._note_pause):
                 looks = look_at(self._state)
-                moved = [(v, path, stamp) for v, look in looks.items() for path, stamp in contents.unread(look).items()]
-                if sum(stamp.size for _, _, stamp in moved) > room:
-                    raise _Overrun
                 copying = time.monotonic()
-                for volume, path, stamp in moved:
-                    spans[version_of(path, stamp)] = self._copy(volume, path, stamp, scratch, deadline)
+                for volume, look in looks.items():
+                    stamps = contents.unread(look)
+                    for path in set(first_links(stamps).values()):
+                        if self._copied + stamps[path].size > room:
+                            raise _Overrun
+                        spans[path] = self._copy(volume, path, stamps[path], scratch, deadline)
                 # A process that has left the agent's group is not paused.
-                if any(_stamp_now(v, path) != stamp for v, path, stamp in moved) or time.monotonic() >= deadline:
+                if look_at(self._state) != looks or time.monotonic() >= deadline:
                     raise _Overrun
             return looks, spans
         finally:
@@ -97,8 +107,3 @@ class PausedRound:
 
     def _note_pause(self, seconds: float) -> None:
         self.paused = seconds
-
-
-def _stamp_now(volume: Volume, path: str) -> Stamp:
-    with volume.folder(parent_of(path)) as folder:
-        return file_stamp(os.lstat(name_of(path), dir_fd=folder))

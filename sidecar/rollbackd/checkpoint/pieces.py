@@ -8,14 +8,18 @@ from rollbackd.checkpoint import packs
 from rollbackd.checkpoint.cache import PackCache
 from rollbackd.checkpoint.errors import Damaged
 from rollbackd.checkpoint.index import Index, Place
-from rollbackd.checkpoint.threads import in_threads
+from rollbackd.checkpoint.threads import batches, in_threads
 from rollbackd.journal.history import History
 from rollbackd.journal.records import Pack
 from rollbackd.store.interface import Store
 
 PACK_SIZE = 4 << 20
 MAX_GAP = 256 << 10  # reading past this much costs less than another request
-FETCHERS = 6
+FETCHERS = 4
+DELIVERED_AT_ONCE = 32
+
+Verified = dict[bytes, bytes | memoryview]
+"""Pieces by their hashes. A view holds on to all that was fetched with it."""
 
 
 class Pieces:
@@ -73,20 +77,21 @@ class Pieces:
             self._cache.put(pack.name, data)
         return pack, data[pack.table :]
 
-    def fetch(self, digests: Iterable[bytes], deliver: Callable[[bytes, bytes], None], cached: bool = True) -> None:
-        """Calls `deliver(hash, piece)` once for each, from several threads, with verified bytes only."""
+    def fetch(self, digests: Iterable[bytes], deliver: Callable[[Verified], None], cached: bool = True) -> None:
+        """Delivers each piece once, some at a time and from several threads."""
         wanted = set(digests)
         tried: set[Place] = set()
 
         def take(span: list[Place], data: bytes | None) -> bool:
             view, start, whole = memoryview(data or b""), span[0].offset, True
-            for _, offset, length, digest in span:
-                if digest in wanted:
-                    if (piece := packs.verified(digest, view[offset - start : offset - start + length])) is None:
-                        whole = False
-                    else:
-                        deliver(digest, piece)
-                        wanted.remove(digest)
+            for batch in batches((place for place in span if place.digest in wanted), DELIVERED_AT_ONCE):
+                stored = ((digest, view[at - start : at - start + length]) for _, at, length, digest in batch)
+                found = {
+                    digest: piece for digest, frame in stored if (piece := packs.verified(digest, frame)) is not None
+                }
+                deliver(found)
+                wanted.difference_update(found)
+                whole &= len(found) == len(batch)
             return whole
 
         def read(span: list[Place]) -> None:

@@ -1,7 +1,8 @@
 """What a restore must change on one volume. No I/O."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from rollbackd.checkpoint.blobs import PIECE_SIZE
 from rollbackd.checkpoint.capture import Capture
 from rollbackd.checkpoint.errors import StateError
 from rollbackd.checkpoint.scope import COMPANIONS, is_within, parent_of
@@ -20,6 +21,22 @@ class Plan:
     """Large files in which only the pieces that differ are rewritten."""
     symlinks: dict[str, Entry] = field(default_factory=dict)
     hard_links: dict[str, str] = field(default_factory=dict)
+
+
+def narrowed(current: Tree, target: Tree) -> tuple[Tree, Tree]:
+    """Both trees without the files that they agree on and that nothing else depends on, which is nearly all."""
+    same = current.entries.get
+    paths = current.entries.keys() - target.entries.keys()
+    for path, entry in target.entries.items():
+        if entry != same(path) or entry.link or entry.blob.piece != PIECE_SIZE or path.endswith(COMPANIONS):
+            paths.add(path)
+            if entry.type == "file" and entry.link:
+                paths.add(f"{target.scope.root_of(path)}/{entry.link}")
+
+    def narrow(tree: Tree) -> Tree:
+        return replace(tree, entries={path: entry for path, entry in tree.entries.items() if path in paths})
+
+    return narrow(current), narrow(target)
 
 
 def rewound(tree: Tree, other: Tree, volume: Volume) -> dict[str, Entry]:
@@ -47,7 +64,7 @@ def preserved(tree: Tree, today: Tree, volume: Volume) -> dict[str, Entry]:
 def plan_restore(volume: Volume, current: Capture, target: Tree, wanted: dict[str, Entry], uid: int) -> Plan:
     """`wanted` is what the volume should hold, and `uid` is who will carry the plan out."""
     look, plan = current.looks[volume], Plan(volume)
-    present = {path: current.tree.entries[path] for path in look.stamps if path in current.tree.entries}
+    present = {path: entry for path, entry in current.tree.entries.items() if path in look}
     ours = rewound(current.tree, target, volume).keys() | wanted.keys()
     # SQLite would replay a leftover WAL or journal over the restored database.
     stale = {path + suffix for path in wanted if target.is_database(path) for suffix in COMPANIONS}
@@ -63,7 +80,7 @@ def plan_restore(volume: Volume, current: Capture, target: Tree, wanted: dict[st
                 plan.folders[path] = entry
         elif entry.type == "symlink":
             plan.symlinks[path] = entry
-        elif found and look.stamps[path].links == 1 and _can_patch(found, entry, uid):
+        elif found and _can_patch(found, entry, uid) and look.files[path].links == 1:
             plan.patch[path] = entry
         else:
             plan.write[path] = entry

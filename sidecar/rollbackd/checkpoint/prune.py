@@ -4,8 +4,9 @@ Checkpoints may be taken between the steps. So all that comes before the commit 
 decides afresh what can go.
 """
 
+import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from rollbackd.checkpoint import packs
@@ -20,6 +21,8 @@ from rollbackd.journal.writer import Journal
 from rollbackd.protocol.calls import PruneAnswer
 from rollbackd.store.interface import StoreError
 
+log = logging.getLogger(__name__)
+
 SMALL_PACK = 1 << 20
 MIN_LIVE_SHARE = 0.5
 MAX_REPACKED = 256 << 20
@@ -32,14 +35,31 @@ def preview(history: History, keep: Keep) -> PruneAnswer:
     return PruneAnswer(checkpoints=sorted(history.checkpoints.keys() - kept), kept=len(kept), freed=0)
 
 
+class _Needs:
+    """What the kept checkpoints need. Of one that is known to be damaged, only what can still be seen."""
+
+    def __init__(self, history: History, pieces: Pieces) -> None:
+        self._history, self.sound, self.damaged = history, Marks(pieces), Marks(pieces)
+
+    def add(self, numbers: Iterable[int]) -> Steps[None]:
+        history = self._history
+        checkpoints = [history.checkpoints[number] for number in numbers]
+        yield from self.sound.add(c.sha256 for c in checkpoints if c.number not in history.damaged)
+        yield from self.damaged.add(c.sha256 for c in checkpoints if c.number in history.damaged)
+
+    @property
+    def pieces(self) -> set[bytes]:
+        return self.sound.needed | self.damaged.needed
+
+
 def prune(journal: Journal, pieces: Pieces, keep: Keep) -> Steps[PruneAnswer]:
-    history, marks = journal.history, Marks(pieces)
+    history, needs = journal.history, _Needs(journal.history, pieces)
     pieces.learn(history)
     prunes, doomed = history.prunes, history.checkpoints.keys() - keep(history)
-    yield from marks.add([history.checkpoints[history.head].sha256] if history.head else [])
-    in_head = set(marks.needed)
-    yield from marks.add(_hashes(history, doomed))
-    retiring, moving = _choose(history, pieces, marks.needed)
+    yield from needs.add([history.head] if history.head else [])
+    in_head = needs.pieces
+    yield from needs.add(history.checkpoints.keys() - doomed)
+    retiring, moving = _choose(history, pieces, needs.pieces) if needs.sound.complete else (set(), [])
     # Head's pieces go together, since they are what a new pod reads.
     moving.sort(key=lambda place: (place.digest not in in_head, place))
     new_packs, copied = yield from _repack(pieces, moving)
@@ -49,8 +69,8 @@ def prune(journal: Journal, pieces: Pieces, keep: Keep) -> Steps[PruneAnswer]:
     known = history.newest, len(history.packs), prunes
     pieces.learn(history)
     doomed -= keep(history)
-    finish(marks.add(_hashes(history, doomed)))
-    retiring -= _still_needed(history, pieces, marks, retiring, copied)
+    finish(needs.add(history.checkpoints.keys() - doomed))
+    retiring -= _still_needed(history, pieces, needs, retiring, copied)
     # What no record names was left by a crash, or by an owner that has been fenced.
     orphans = listed - history.packs.keys() - {pack.name for pack in (*pieces.uncommitted, *new_packs)}
     record = Prune(
@@ -59,7 +79,7 @@ def prune(journal: Journal, pieces: Pieces, keep: Keep) -> Steps[PruneAnswer]:
     freed = sum(history.packs[name].size for name in retiring) - sum(pack.size for pack in new_packs)
 
     def unless_overtaken(history: History) -> Prune:
-        if (history.newest, len(history.packs), history.prunes) != known:
+        if (history.newest, len(history.packs), history.prunes) != known or doomed & keep(history):
             raise StoreError("an earlier write reached the journal late, so nothing was pruned. Try again.")
         return record
 
@@ -69,10 +89,6 @@ def prune(journal: Journal, pieces: Pieces, keep: Keep) -> Steps[PruneAnswer]:
         yield
         in_threads(journal.store.delete, [f"packs/{name}" for name in names], 8)
     return PruneAnswer(checkpoints=record.checkpoints, kept=len(history.checkpoints), freed=max(freed, 0))
-
-
-def _hashes(history: History, doomed: set[int]) -> list[str]:
-    return [checkpoint.sha256 for number, checkpoint in history.checkpoints.items() if number not in doomed]
 
 
 def _committed_places(history: History, pieces: Pieces, digest: bytes) -> list[Place]:
@@ -106,14 +122,17 @@ def _repack(pieces: Pieces, moving: list[Place]) -> Steps[tuple[list[Pack], set[
 def _frames(pieces: Pieces, digests: list[bytes]) -> dict[bytes, bytes]:
     frames: dict[bytes, bytes] = {}
     with suppress(Damaged):  # what cannot be read stays where it is
-        pieces.fetch(digests, lambda digest, piece: frames.__setitem__(digest, packs.compress(piece)))
+        pieces.fetch(digests, lambda found: frames.update({d: packs.compress(piece) for d, piece in found.items()}))
     return {digest: frames[digest] for digest in digests if digest in frames}
 
 
-def _still_needed(history: History, pieces: Pieces, marks: Marks, retiring: set[str], copied: set[bytes]) -> set[str]:
+def _still_needed(history: History, pieces: Pieces, needs: _Needs, retiring: set[str], copied: set[bytes]) -> set[str]:
     """The retiring packs that hold the last sound copy of something, or may."""
-    staying, lost = set[str](), not marks.complete
-    for digest in marks.needed - copied:
+    if not needs.sound.complete:
+        log.error("damage hides what some checkpoints need, so no pack is freed. 'rollbackd verify' names them.")
+        return set(retiring)
+    staying, lost = set[str](), not needs.damaged.complete
+    for digest in needs.pieces - copied:
         names = {place.pack for place in _committed_places(history, pieces, digest)}
         lost |= not names
         if not names - retiring - pieces.index.damaged.keys():

@@ -16,11 +16,11 @@ from rollbackd.checkpoint.scratch import Scratch
 from rollbackd.checkpoint.sqlite import HEADER, copy_database, has_header
 from rollbackd.checkpoint.threads import Meter, Progress, batches, in_threads
 from rollbackd.checkpoint.volume import READ_FLAGS, Volume, opened
-from rollbackd.checkpoint.walk import GONE, Stamp, file_stamp
+from rollbackd.checkpoint.walk import GONE, Stamp, stamp_of
 
 K = TypeVar("K", bound=Hashable)
 
-READERS = 4
+READERS = 3
 BATCH_SIZE = 8 << 20
 BATCH_FILES = 256
 READ_SIZE = 256 << 10  # stays in the processor's cache between the read and the hash
@@ -78,7 +78,7 @@ def read_moving_file(pieces: Pieces, volume: Volume, path: str, scratch: Scratch
     """The best that can be had of a file that will not keep still. None if it has gone."""
     try:
         with volume.folder(parent_of(path)) as folder, opened(name_of(path), READ_FLAGS, folder) as file:
-            stamp = file_stamp(os.fstat(file))
+            stamp = stamp_of(os.fstat(file))
             if not stat.S_ISREG(stamp.mode):
                 return None
             if not has_header(file):

@@ -1,13 +1,14 @@
 """Plans a restore over live state: what is rewound, what is preserved, and that what goes is safe in the store."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import zip_longest
 
 from rollbackd.checkpoint.blobs import HASH_SIZE, BlobReader, cut
 from rollbackd.checkpoint.capture import Capture
 from rollbackd.checkpoint.errors import Damaged, StateError
 from rollbackd.checkpoint.pieces import Pieces
-from rollbackd.checkpoint.plan import Plan, plan_restore, preserved, rewound
+from rollbackd.checkpoint.plan import Plan, narrowed, plan_restore, preserved, rewound
 from rollbackd.checkpoint.tree import Entry, Tree, read_manifest, read_tree
 from rollbackd.checkpoint.verify import Verifier
 from rollbackd.checkpoint.volume import Volume
@@ -36,12 +37,14 @@ class Rewind:
                 f"that checkpoint holds {', '.join(then)}, and the state is {', '.join(now)}. "
                 "Use the same paths, or copy it out with 'rollbackd restore --to'."
             )
-        plans = []
+        filling = [volume for volume in volumes if volume.was_empty or self._current.looks[volume].empty]
+        today, target = (self._current.tree, self._target) if filling else narrowed(self._current.tree, self._target)
+        plans, current = [], replace(self._current, tree=today)
         for volume in volumes:
-            wanted = rewound(self._target, self._current.tree, volume)
-            if volume.was_empty or self._current.looks[volume].empty:
+            wanted = rewound(target, today, volume)
+            if volume in filling:
                 wanted = self._preserved(volume) | wanted
-            plans.append(plan_restore(volume, self._current, self._target, wanted, uid))
+            plans.append(plan_restore(volume, current, target, wanted, uid))
         return plans
 
     def check_undo(self, plans: list[Plan]) -> None:

@@ -1,5 +1,6 @@
 """Which paths a checkpoint holds, and what a restore may do to each."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Literal
@@ -40,16 +41,17 @@ class Scope:
     def role(self, path: str, is_folder: bool, database: str | None = None) -> Role:
         """A SQLite database and its companions share one fate, whatever the patterns say of the companions."""
         if database is None:
-            return self._roles.of(path, is_folder)
-        role = self._roles.of(database, False)
+            return self.plain_role(path, is_folder)
+        role = self.plain_role(database, False)
         return "transient" if path.endswith("-shm") and role != "excluded" else role
 
     def root_of(self, path: str) -> str:
         return next(root for root in self.paths if is_within(path, root))
 
     @cached_property
-    def _roles(self) -> "_Roles":
-        return _Roles(self)
+    def plain_role(self) -> Callable[[str, bool], Role]:
+        """The role of a path that is no database's companion, given whether it is a folder."""
+        return _Roles(self).of
 
 
 class _Roles:
@@ -60,7 +62,7 @@ class _Roles:
             for patterns in (scope.exclude, scope.transient, scope.preserve)
         )
         # Matching costs more than the stat beside it, and every capture asks about the same paths.
-        self.of = lru_cache(maxsize=1 << 18)(self._of)
+        self.of = lru_cache(maxsize=1 << 17)(self._of)
 
     def _of(self, path: str, is_folder: bool) -> Role:
         if path in self._scope.paths:

@@ -6,23 +6,30 @@ from rollbackd.checkpoint.errors import Damaged
 from rollbackd.checkpoint.threads import Steps
 from rollbackd.checkpoint.verify import Verifier
 from rollbackd.journal.records import Pack
+from rollbackd.store.interface import StoreError
 
 
 def is_due(pack: str, interval: float, after: float, until: float) -> bool:
-    """A pack's random name is its time of day, as it were. So the scrub needs no position that a restart could lose."""
+    """A pack's random name is its place in the interval, so the scrub keeps no position and its reads are spread."""
     offset = int(pack[:8], 16) / (1 << 32) * interval
     return (until - offset) // interval > (after - offset) // interval
 
 
 def scrub(checkpoints: Checkpoints, names: list[str]) -> Steps[None]:
     history, pieces = checkpoints.journal.history, checkpoints.pieces
+    refusal = None
     for name in names:
         pieces.learn(history)
         if (pack := history.packs.get(name)) and name not in pieces.index.damaged:
-            if fault := _fault(pack, pieces.store.get(f"packs/{name}")):
-                pieces.index.damaged[name] = fault
+            try:
+                if fault := _fault(pack, pieces.store.get(f"packs/{name}")):
+                    pieces.index.damaged[name] = fault
+            except StoreError as error:  # no damage, and no reason to leave the others unread
+                refusal = error
             yield
     checkpoints.mend()
+    if refusal:
+        raise refusal
 
 
 def mark_damaged_checkpoints(checkpoints: Checkpoints) -> Steps[None]:

@@ -9,7 +9,7 @@ from functools import cache
 from rollbackd.checkpoint.blobs import HASH_SIZE, BlobReader, cut
 from rollbackd.checkpoint.contents import Files
 from rollbackd.checkpoint.errors import Damaged, StateError
-from rollbackd.checkpoint.pieces import Pieces
+from rollbackd.checkpoint.pieces import Pieces, Verified
 from rollbackd.checkpoint.plan import Plan
 from rollbackd.checkpoint.threads import Meter, Progress
 from rollbackd.checkpoint.tree import Entry
@@ -67,13 +67,18 @@ def fetch_pieces(pieces: Pieces, staged: dict[str, Staged], staging: int, progre
             uses[digest].append((file, index))
     meter = Meter(progress, "Fetching", sum(file.size for file in staged.values()))
 
-    def deliver(digest: bytes, piece: bytes) -> None:
-        for file, index in uses[digest]:
-            if len(piece) != file.entry.blob.length_of(index):
-                raise Damaged("a piece has the wrong length")
-            with opened(file.name, WRITE_FLAGS, staging) as descriptor:
-                write_all(descriptor, piece, index * file.entry.blob.piece)
-        meter.advance(len(piece) * len(uses[digest]))
+    def deliver(found: Verified) -> None:
+        writes: dict[str, list[tuple[bytes | memoryview, int]]] = defaultdict(list)
+        for digest, piece in found.items():
+            for file, index in uses[digest]:
+                if len(piece) != file.entry.blob.length_of(index):
+                    raise Damaged("a piece has the wrong length")
+                writes[file.name].append((piece, index * file.entry.blob.piece))
+        for name, placed in writes.items():
+            with opened(name, WRITE_FLAGS, staging) as descriptor:
+                for piece, offset in placed:
+                    write_all(descriptor, piece, offset)
+        meter.advance(sum(len(piece) * len(uses[digest]) for digest, piece in found.items()))
 
     pieces.fetch(uses, deliver)
 

@@ -33,5 +33,5 @@ class Verifier:
     def check_blobs(self, blobs: Iterable[Blob]) -> None:
         leaves = self.reader.leaves(set(blobs) - self._intact_blobs)
         digests = {digest for digests in leaves.values() for digest in digests}
-        self._pieces.fetch(digests - self.intact, lambda digest, _: self.intact.add(digest), self._cached)
+        self._pieces.fetch(digests - self.intact, self.intact.update, self._cached)
         self._intact_blobs.update(leaves)

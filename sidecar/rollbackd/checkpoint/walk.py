@@ -4,10 +4,11 @@ import errno
 import os
 import stat
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from rollbackd.checkpoint.errors import StateError
-from rollbackd.checkpoint.scope import Scope, database_of, is_within, name_of
+from rollbackd.checkpoint.scope import COMPANIONS, Role, Scope, database_of, name_of
 from rollbackd.checkpoint.sqlite import is_database
 from rollbackd.checkpoint.state import State
 from rollbackd.checkpoint.volume import FOLDER_FLAGS, Volume, opened
@@ -16,39 +17,46 @@ MAX_DEPTH = 200
 GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE, errno.ENXIO, errno.EISDIR, errno.ESPIPE)
 """What opening or reading a path says when the agent has removed it, or put another kind of thing there."""
 
+_fields = attrgetter(
+    "st_mode", "st_uid", "st_gid", "st_size", "st_mtime_ns", "st_ctime_ns", "st_dev", "st_ino", "st_nlink"
+)
+
 
 class Stamp(NamedTuple):
     mode: int
     uid: int
     gid: int
-    size: int = 0
-    mtime: int = 0
-    ctime: int = 0
-    inode: tuple[int, int] = (0, 0)
-    links: int = 1
-    target: str | None = None
+    size: int
+    mtime: int
+    ctime: int
+    device: int
+    inode: int
+    links: int
 
 
-def file_stamp(s: os.stat_result) -> Stamp:
-    return Stamp(
-        s.st_mode, s.st_uid, s.st_gid, s.st_size, s.st_mtime_ns, s.st_ctime_ns, (s.st_dev, s.st_ino), s.st_nlink
-    )
+def stamp_of(found: os.stat_result) -> Stamp:
+    return tuple.__new__(Stamp, _fields(found))  # twice as fast as Stamp(), and a look is little else
 
 
 @dataclass
 class Look:
-    """What one volume holds."""
+    """What one volume holds. The first three are what is stored or preserved."""
 
-    stamps: dict[str, Stamp] = field(default_factory=dict)
-    """All that is stored or preserved."""
-    transient: set[str] = field(default_factory=set)
-    excluded: set[str] = field(default_factory=set)
-    special: set[str] = field(default_factory=set)
+    files: dict[str, Stamp] = field(default_factory=dict)
+    folders: dict[str, Stamp] = field(default_factory=dict)
+    """Their times show a file that moved between two of them, which both of two looks may have missed."""
+    symlinks: dict[str, tuple[Stamp, str]] = field(default_factory=dict)
+    transient: set[str] = field(default_factory=set, compare=False)
+    excluded: set[str] = field(default_factory=set, compare=False)
+    special: set[str] = field(default_factory=set, compare=False)
     """Sockets, FIFOs and devices."""
 
     @property
     def empty(self) -> bool:
-        return all(stat.S_ISDIR(stamp.mode) for stamp in self.stamps.values())
+        return not (self.files or self.symlinks)
+
+    def __contains__(self, path: str) -> bool:
+        return path in self.files or path in self.folders or path in self.symlinks
 
 
 def look_at(state: State) -> dict[Volume, Look]:
@@ -56,9 +64,8 @@ def look_at(state: State) -> dict[Volume, Look]:
 
 
 def is_empty(volume: Volume, scope: Scope) -> bool:
-    walk = _Walk(volume, scope, until_a_file=True)
     try:
-        return walk.run().empty
+        return _Walk(volume, scope, until_a_file=True).run().empty
     except StateError:
         return False  # what cannot be read may hold files
 
@@ -72,55 +79,54 @@ class _Walk:
         path = self._volume.path
         try:
             with self._volume.folder(path) as root:
-                found = os.fstat(root)
-                self._look.stamps[path] = Stamp(found.st_mode, found.st_uid, found.st_gid)
-                self._folder(root, path, 1)
+                self._folder(root, path, "stored", 1)
         except FileNotFoundError:
             pass  # the agent has not made it yet
         except OSError as error:
             raise StateError.at("read the state folder", path, error) from None
         return self._look
 
-    def _folder(self, folder: int, folder_path: str, depth: int) -> None:
+    def _folder(self, folder: int, folder_path: str, role: Role, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise StateError(f"{folder_path!r} is over {MAX_DEPTH} folders deep. Add it to state.exclude.")
+        if self._until_a_file and not self._look.empty:
+            return
         with os.scandir(folder) as scan:
             entries = list(scan)
+        if role != "transient":
+            self._look.folders[folder_path] = stamp_of(os.fstat(folder))  # after the listing, to cover it
+        files, plain_role, foreign = self._look.files, self._scope.plain_role, self._foreign
         for entry in entries:
-            if self._until_a_file and not stat.S_ISDIR(next(reversed(self._look.stamps.values())).mode):
-                return
             path = f"{folder_path}/{entry.name}"
             try:
-                if self._entry(folder, entry, path):
-                    with opened(entry.name, FOLDER_FLAGS, folder) as inner:
-                        self._folder(inner, path, depth + 1)
+                plain = entry.is_file(follow_symlinks=False) and not path.endswith(COMPANIONS) and path not in foreign
+                if plain and plain_role(path, False) == "stored":  # nearly all are, so this case is kept short
+                    if stat.S_ISREG((found := entry.stat(follow_symlinks=False)).st_mode):
+                        files[path] = stamp_of(found)
+                else:
+                    self._entry(folder, entry, path, depth)
             except OSError as error:
                 if error.errno not in (*GONE, errno.EINVAL):
                     raise StateError.at("read", path, error) from None
-                for gone in [known for known in self._look.stamps if is_within(known, path)]:
-                    del self._look.stamps[gone]
 
-    def _entry(self, folder: int, entry: os.DirEntry[str], path: str) -> bool:
-        """Notes one entry, and says whether to look inside it."""
-        is_folder = entry.is_dir(follow_symlinks=False)
-        database = database_of(path)
+    def _entry(self, folder: int, entry: os.DirEntry[str], path: str, depth: int) -> None:
+        look, is_folder, database = self._look, entry.is_dir(follow_symlinks=False), database_of(path)
         if database and not is_database(folder, name_of(database)):
             database = None
         role = "excluded" if path in self._foreign else self._scope.role(path, is_folder, database)
         if role == "excluded":
-            self._look.excluded.add(path)
-            return False
+            look.excluded.add(path)
+            return
+        if is_folder:
+            with opened(entry.name, FOLDER_FLAGS, folder) as inner:
+                self._folder(inner, path, role, depth + 1)
         if role == "transient":
-            self._look.transient.add(path)
-            return is_folder
-        found = entry.stat(follow_symlinks=False)
-        if stat.S_ISREG(found.st_mode):
-            self._look.stamps[path] = file_stamp(found)
-        elif stat.S_ISDIR(found.st_mode):
-            self._look.stamps[path] = Stamp(found.st_mode, found.st_uid, found.st_gid)
-        elif stat.S_ISLNK(found.st_mode):
-            target = os.readlink(entry.name, dir_fd=folder)
-            self._look.stamps[path] = Stamp(found.st_mode, found.st_uid, found.st_gid, target=target)
-        else:
-            self._look.special.add(path)
-        return stat.S_ISDIR(found.st_mode)
+            look.transient.add(path)
+        elif not is_folder:
+            stamp = stamp_of(entry.stat(follow_symlinks=False))
+            if stat.S_ISREG(stamp.mode):
+                look.files[path] = stamp
+            elif stat.S_ISLNK(stamp.mode):
+                look.symlinks[path] = stamp, os.readlink(entry.name, dir_fd=folder)
+            else:
+                look.special.add(path)

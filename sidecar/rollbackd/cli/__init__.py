@@ -1,5 +1,7 @@
 """The `rollbackd` command."""
 
+import atexit
+import gc
 import logging
 import sys
 
@@ -7,6 +9,9 @@ from rollbackd.errors import RollbackdError
 
 
 def main() -> None:
+    # Start-up makes many objects and no garbage, and a capture makes many without cycles.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # spares the exit a last walk over them all
     from rollbackd.cli.commands import app
 
     handler = logging.StreamHandler()

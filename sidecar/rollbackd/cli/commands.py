@@ -1,6 +1,5 @@
-"""The commands. The servers are imported only by those that run them, so that the others start quickly."""
+"""The commands. What only a few of them need is imported there, so that the others start quickly."""
 
-import asyncio
 import json
 import os
 import time
@@ -75,6 +74,8 @@ def _run(
     listen: Annotated[str | None, Option(metavar="HOST:PORT", help="Serve the probes and /metrics here.")] = None,
 ) -> None:
     """Run an agent, checkpoint its state, and roll it back when it fails."""
+    import asyncio
+
     from rollbackd.supervisor.run import run_agent
 
     target = Target.of(state, config, store, name)
@@ -161,7 +162,9 @@ def _status(
     if as_json:
         print(status.model_dump_json())
     else:
-        output.print_status(status)
+        from rollbackd.cli.tables import print_status
+
+        print_status(status)
 
 
 @app.command("history")
@@ -174,7 +177,9 @@ def _history(
     if as_json:
         print(json.dumps([checkpoint.model_dump(mode="json") for checkpoint in checkpoints]))
     else:
-        output.print_history(checkpoints)
+        from rollbackd.cli.tables import print_history
+
+        print_history(checkpoints)
     journal.require_whole()
 
 
@@ -252,6 +257,8 @@ def _prune(
 @app.command("sidecar")
 def _sidecar() -> None:
     """Run as the sidecar that the operator injects."""
+    import asyncio
+
     from rollbackd.supervisor.pod import run_sidecar
 
     target, pod_uid = Target.of(None, None, None, None), os.environ.get(POD_UID_VARIABLE)

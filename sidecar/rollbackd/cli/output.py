@@ -1,29 +1,16 @@
-"""Tables, sentences and progress bars. What users wrote is shown as text, never as markup."""
+"""What commands say, and their progress bars."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 
-from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Table
-from rich.text import Text
 
 from rollbackd.checkpoint.threads import Progress, no_progress
 from rollbackd.cli.stored import Verification
-from rollbackd.policy.duration import format_duration
 from rollbackd.protocol.calls import PruneAnswer, RestoreAnswer
-from rollbackd.protocol.status import CheckpointInfo, Status
-
-_STYLES = {"good": "green", "bad": "red", "Running": "green", "Recovering": "yellow", "Held": "red", "Fenced": "red"}
-EVENTS_SHOWN = 8
-
-
-def _console() -> Console:
-    # A pipe has no width, so nothing is wrapped or cut there.
-    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000)
+from rollbackd.protocol.status import CheckpointInfo
 
 
 @contextmanager
@@ -32,6 +19,7 @@ def progress_bar() -> Iterator[Progress]:
         yield no_progress
         return
     from rich import progress
+    from rich.console import Console
 
     with progress.Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("Working", total=None)
@@ -42,70 +30,6 @@ def describe(checkpoint: CheckpointInfo) -> str:
     files = f"{checkpoint.files:,} file{'' if checkpoint.files == 1 else 's'}"
     note = ", per-file as the files kept changing" if checkpoint.consistency == "per-file" else ""
     return f"{checkpoint.number} ({checkpoint.sha256[:12]}): {files}, {decimal(checkpoint.size)}{note}"
-
-
-def print_history(checkpoints: Sequence[CheckpointInfo]) -> None:
-    table = Table(box=None, pad_edge=False)
-    for heading in ("#", "SHA-256", "TIME", "KIND", "VERDICT", "SIZE"):
-        table.add_column(heading, justify="right" if heading in ("#", "SIZE") else "left", no_wrap=True)
-    table.add_column("NOTES", overflow="fold")
-    for above, c in zip([None, *(c.number for c in checkpoints)], checkpoints, strict=False):
-        notes = {
-            "head": c.head,
-            f"from {c.parent}": c.parent not in (None, above),
-            "pinned": c.pinned,
-            "damaged": c.damaged,
-            "per-file": c.consistency == "per-file",
-            "torn": c.torn,
-            f'"{c.label}"': c.label,
-        }
-        # A failed state is no candidate for a rollback, unless the agent goes on to work from it.
-        verdict = Text("-" if (c.kind, c.verdict) == ("failed", "candidate") else c.verdict, _STYLES.get(c.verdict, ""))
-        shown = ", ".join(note for note, applies in notes.items() if applies)
-        table.add_row(str(c.number), c.sha256[:8], _local(c.time), c.kind, verdict, decimal(c.size), shown)
-    _print(table)
-
-
-def print_status(status: Status) -> None:
-    detects = "crashes and hangs" if status.protected else "crashes only; to catch hangs, touch $ROLLBACKD_HEARTBEAT"
-    rows = {
-        "Agent": status.agent,
-        "Phase": Text.assemble((status.phase, _STYLES.get(status.phase, "")), status.message and f": {status.message}"),
-        "Detects": detects,
-        "Head": status.head and f"{describe(status.head)}, {status.head.verdict}, {_ago(status.head.time)}",
-        "Torn": status.head
-        and "\n".join(f"{path!r} is not whole JSON, so head cannot become good" for path in status.head.torn),
-        "Last good": f"{describe(status.last_good)}, {_ago(status.last_good.time)}" if status.last_good else "none yet",
-        "Recoveries": str(status.recoveries),
-        "Last rollback": status.last_rollback and _ago(status.last_rollback),
-        "Tries": status.errors and str(status.tries),
-        "Errors": "\n".join(dict.fromkeys(status.errors)),
-        "Store": status.store_error,
-        "Checkpoints": status.checkpoint_error != status.store_error and status.checkpoint_error,
-        "Events": "\n".join(f"{_local(event.time)}  {event.message}" for event in status.events[-EVENTS_SHOWN:]),
-    }
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
-    for heading, value in rows.items():
-        if isinstance(value, str | Text) and value:
-            table.add_row(heading, value)
-    _print(table)
-
-
-def _print(table: Table) -> None:
-    console = _console()
-    with console.capture() as capture:
-        console.print(table)
-    print("\n".join(line.rstrip() for line in capture.get().splitlines()))
-
-
-def _local(time: datetime) -> str:
-    return time.astimezone().strftime("%Y-%m-%d %H:%M:%S")
-
-
-def _ago(time: datetime) -> str:
-    return f"{format_duration(max(0, (datetime.now(UTC) - time).total_seconds()))} ago"
 
 
 def describe_restore(answer: RestoreAnswer, copy: Path | None) -> str:

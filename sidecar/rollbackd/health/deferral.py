@@ -1,4 +1,4 @@
-"""The agent's wish that no checkpoint catch it in the middle of a turn. Times are monotonic."""
+"""The agent's wish that no periodic checkpoint catch it in the middle of a turn. Times are monotonic."""
 
 
 class Deferral:
@@ -6,15 +6,24 @@ class Deferral:
         self._max_defer = max_defer
         self._until = 0.0
         self._due: float | None = None
+        self._turn_began: float | None = None
+        self._overdue = False
 
     def defer(self, seconds: float, now: float) -> None:
         """Replaces the last call, so that 0 ends it."""
-        self._until = now + seconds if seconds else min(self._until, now)
+        self._until = now + seconds
+        if seconds and self._turn_began is None:
+            self._turn_began = now
 
-    def allows(self, began: float, now: float) -> bool:
-        """Whether a periodic checkpoint that began at `began` may stand. It is due from the first call on."""
+    def may_begin(self, now: float) -> bool:
+        """Whether a capture may. The checkpoint is due from the first call on."""
         self._due = now if self._due is None else self._due
-        return self._until <= began or began - self._due >= self._max_defer
+        self._turn_began, self._overdue = None, now - self._due >= self._max_defer
+        return self._until <= now or self._overdue
+
+    def may_stand(self, ended: float) -> bool:
+        """Whether the capture that began last may become a checkpoint: not if a turn began before it ended."""
+        return self._turn_began is None or self._turn_began > ended or self._overdue
 
     def checkpointed(self) -> None:
         self._due = None

@@ -5,15 +5,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
-from pydantic_settings import SettingsError
 
 from rollbackd.errors import UsageError
-from rollbackd.policy.model import Policy, Settings
+from rollbackd.policy.model import Policy
 
-MAX_FILE_SIZE = 1 << 20
 _EXPECTED = {"tuple_type": "must be a list, such as [a, b]", "model_type": "must be a mapping of settings"}
 
 
@@ -29,7 +26,18 @@ def parse_policy(spec: object, source: str) -> Policy:
 
 def load_policy(config: Path | None) -> Policy:
     """The defaults, overridden by the file, overridden by `ROLLBACKD_*`."""
-    from_file = _read(config) if config else Policy()
+    # Each source is imported only if it is used: together they cost a tenth of a small checkpoint's time.
+    from_file = Policy()
+    if config:
+        from rollbackd.policy.file import read_spec
+
+        from_file = _anchored(parse_policy(read_spec(config), str(config)), config)
+    if not any(name.upper().startswith("ROLLBACKD_") for name in os.environ):
+        return from_file
+    from pydantic_settings import SettingsError
+
+    from rollbackd.policy.variables import Settings
+
     try:
         return Settings(**from_file.model_dump(by_alias=False, exclude_unset=True))
     except ValidationError as error:
@@ -39,52 +47,6 @@ def load_policy(config: Path | None) -> Policy:
             f"the ROLLBACKD_* variables: {error}. Name one setting, as in ROLLBACKD_STORE__URL, "
             """and write a list as JSON, as in ROLLBACKD_STATE__EXCLUDE='["cache/"]'."""
         ) from None
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def _read(path: Path) -> Policy:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_SIZE + 1)
-        if len(data) > MAX_FILE_SIZE:
-            raise UsageError(f"{path} is over 1 MiB, the limit for a policy. Check the path given to --config.")
-        documents = [document for document in yaml.load_all(data, _Loader) if document is not None]
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}. Check the path given to --config.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        advice = "Indent with spaces, and put quotes round a pattern that begins with * or !."
-        raise UsageError(f"{path}{line}: {error.problem}. {advice}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not YAML: {str(error).splitlines()[0]}. Save it as UTF-8 text.") from None
-    return _anchored(parse_policy(_spec(documents, path), str(path)), path)
-
-
-def _spec(documents: list[Any], path: Path) -> object:
-    ours = [d for d in documents if not isinstance(d, dict) or d.get("kind", "RollbackPolicy") == "RollbackPolicy"]
-    if not documents:
-        return {}
-    if not ours:
-        raise UsageError(f"{path} has kind {documents[0]['kind']!r}. Give --config a file of kind RollbackPolicy.")
-    if len(ours) > 1:
-        raise UsageError(f"{path} holds {len(ours)} policies. Give --config a file with one RollbackPolicy.")
-    [document] = ours
-    if not isinstance(document, dict) or not document.keys() & {"kind", "spec"}:
-        return document
-    if misplaced := document.keys() - {"apiVersion", "kind", "metadata", "spec", "status"}:
-        raise UsageError(f"{path}: {min(map(str, misplaced))} is outside spec. Indent it under spec, or remove it.")
-    return document.get("spec") or {}
 
 
 def _anchored(policy: Policy, path: Path) -> Policy:

@@ -53,7 +53,7 @@ def _climb(history: History, incident: Incident, policy: RecoverPolicy, now: flo
         return decision(
             action="hold",
             rung=4,
-            checkpoint=None if first == history.head or first in history.damaged else first,
+            checkpoint=None if first in history.damaged else first,
             start_at=now + policy.hold_retry,
             reason=f"{len(tries)} {'try' if len(tries) == 1 else 'tries'} did not help",
         )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import boto3
-from botocore import exceptions
+from botocore import exceptions, handlers
 from botocore.config import Config
 
 from rollbackd.errors import UsageError
@@ -23,6 +23,7 @@ _CONFIG = Config(
     # We check SHA-256 ourselves, and not every store understands boto3's checksums.
     request_checksum_calculation="when_required",
     response_checksum_validation="when_required",
+    s3={"payload_signing_enabled": False},
 )
 _PASSING = (
     exceptions.ConnectionError,
@@ -56,6 +57,8 @@ class S3Store:
             self._client = boto3.Session().client("s3", config=_CONFIG)
         except (exceptions.BotoCoreError, ValueError) as error:
             raise UsageError(f"cannot set up the S3 client: {error}. Correct the AWS_* settings.") from None
+        # Waiting for "100 Continue" costs each upload a round trip, to spare a refused one 4 MB.
+        self._client.meta.events.unregister("before-call.s3", handlers.add_expect_header)
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         def read() -> bytes:

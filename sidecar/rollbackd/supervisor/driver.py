@@ -197,7 +197,7 @@ class Driver(ABC):
             if call.key and call.key in history.restored_keys:
                 return RestoreAnswer(checkpoint=history.head or 0, undo=None, done=True)
             if call.key and history.pending and history.pending.key == call.key:
-                return RestoreAnswer(checkpoint=history.pending.checkpoint or 0, undo=None, done=False)
+                return RestoreAnswer(checkpoint=history.pending.checkpoint or 0, undo=history.head, done=False)
             number = find_checkpoint(history, call.checkpoint).number
             try:
                 if not self.running:

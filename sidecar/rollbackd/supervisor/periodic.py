@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from rollbackd.checkpoint.capture import Capture
 from rollbackd.checkpoint.errors import Unwanted
 from rollbackd.errors import RollbackdError
 from rollbackd.journal.records import Checkpoint
@@ -16,15 +17,16 @@ DEFERRED_POLL = 0.05
 async def take_periodic(sidecar: Sidecar, due: Callable[[], bool]) -> None:
     deferral = sidecar.deferral
 
+    def stands(capture: Capture) -> bool:
+        return deferral.may_stand(capture.ended - time.time() + time.monotonic())
+
     def save() -> Checkpoint | None:
-        # A turn that begins during the capture may be half in it.
-        began = time.monotonic()
-        return sidecar.checkpoints.save("periodic", wanted=lambda: deferral.allows(began, time.monotonic()))
+        return sidecar.checkpoints.save("periodic", wanted=stands)
 
     while True:
         await asyncio.sleep(sidecar.policy.checkpoint.interval)
         while due() and not sidecar.journal.fenced:
-            if deferral.allows(now := time.monotonic(), now):
+            if deferral.may_begin(time.monotonic()):
                 with suppress(Unwanted):
                     with suppress(RollbackdError):  # logged and counted
                         await sidecar.take_checkpoint(save)

@@ -117,12 +117,12 @@ class RunDriver(Driver):
             await self._fail(failure)  # the program may itself be part of the state
             return
         self.started = True
-        sidecar.checkpoints.capturer.pause = self._child.group.paused
+        sidecar.checkpoints.capturer.agent = self._child.group
         self._exit_watch = asyncio.create_task(self._child.wait(), name="exit")
         self._exit_watch.add_done_callback(lambda _: self.wake.set())
 
     async def _stop(self, grace: float = 0) -> None:
-        self.sidecar.life = self.sidecar.checkpoints.capturer.pause = None
+        self.sidecar.life = None
         if self._child:
             await self._child.stop(grace)
             self._child = None

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -29,7 +30,9 @@ class Upkeep:
         self._lock = asyncio.Lock()
         self._pruned_at = time.monotonic()
         self._pruned_after = 0
-        self._scrubbed_at = time.time()
+        # Each process begins at a random place, or an agent with regular hours would always read the same packs.
+        self._scrub_offset = random.random() * sidecar.policy.checkpoint.scrub_interval
+        self._scrubbed_to = self._scrub_offset + time.monotonic()
         self._assessed: set[str] = set()
 
     async def run(self, due: Callable[[], bool]) -> None:
@@ -72,11 +75,15 @@ class Upkeep:
         return bool(added) and len(history.checkpoints.keys() - self.keep(history)) > self._sidecar.retention.last // 6
 
     async def _scrub(self) -> None:
-        checkpoints, history, now = self._sidecar.checkpoints, self._sidecar.journal.history, time.time()
+        checkpoints, history, now = (
+            self._sidecar.checkpoints,
+            self._sidecar.journal.history,
+            self._scrub_offset + time.monotonic(),
+        )
+        after, self._scrubbed_to = self._scrubbed_to, now
         if interval := self._sidecar.policy.checkpoint.scrub_interval:
-            names = [name for name in list(history.packs) if is_due(name, interval, self._scrubbed_at, now)]
+            names = [name for name in list(history.packs) if is_due(name, interval, after, now)]
             await self._in_steps(scrub(checkpoints, names))
-        self._scrubbed_at = now
         if (damaged := set(history.damaged_packs)) - self._assessed:
             await self._in_steps(mark_damaged_checkpoints(checkpoints))
             self._assessed = damaged
