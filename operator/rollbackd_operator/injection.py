@@ -12,6 +12,10 @@ from rollbackd_operator.kube.objects import Object, dig
 
 SIDECAR = "rollbackd"
 POLICY_LABEL = "rollbackd.io/policy"
+INJECT_LABEL, INJECT_ENABLED = "rollbackd.io/inject", "enabled"
+"""On a namespace in which selectors apply."""
+COMPONENT_LABEL = "rollbackd.io/component"
+"""On the chart's own pods."""
 INJECTED_LABEL = "rollbackd.io/injected"
 NAME_ANNOTATION = "rollbackd.io/name"
 INJECTION_ANNOTATION = "rollbackd.io/injection"

@@ -6,6 +6,8 @@ import yaml
 
 from rollbackd.policy.model import Policy
 from rollbackd_operator import crds
+from rollbackd_operator.injection import COMPONENT_LABEL, INJECT_ENABLED, INJECT_LABEL, POLICY_LABEL
+from rollbackd_operator.kube.objects import CONTROLLER_REVISIONS, NAMESPACES, POLICIES, REPLICA_SETS, WORKLOADS
 from rollbackd_operator.settings import load_settings
 
 CHART = Path(__file__).parents[2] / "charts/rollbackd"
@@ -68,6 +70,30 @@ def test_the_policys_schema_has_every_setting_and_no_default():
 def test_the_chart_lints(helm):
     result = helm("lint", "--strict", CHART)
     assert result.returncode == 0, result.stdout
+
+
+def test_the_operator_may_read_what_it_judges_a_successor_by(render):
+    [role] = of_kind(render(), "ClusterRole")
+    readable = {
+        (group, plural)
+        for rule in role["rules"]
+        if "get" in rule["verbs"]
+        for group in rule["apiGroups"]
+        for plural in rule["resources"]
+    }
+    for resource in (NAMESPACES, CONTROLLER_REVISIONS, POLICIES, REPLICA_SETS, *WORKLOADS.values()):
+        assert (resource.api_version.rpartition("/")[0], resource.plural) in readable
+
+
+def test_the_webhook_is_sent_the_pods_that_the_operator_expects(render):
+    [configuration] = of_kind(render(), "MutatingWebhookConfiguration")
+    hooks = [each for each in configuration["webhooks"] if each["clientConfig"]["service"]["path"] == "/pods"]
+    absent = [{"key": label, "operator": "DoesNotExist"} for label in (POLICY_LABEL, COMPONENT_LABEL)]
+
+    assert [(each.get("namespaceSelector"), each["objectSelector"]) for each in hooks] == [
+        (None, {"matchExpressions": [{"key": POLICY_LABEL, "operator": "Exists"}]}),
+        ({"matchLabels": {INJECT_LABEL: INJECT_ENABLED}}, {"matchExpressions": absent}),
+    ]
 
 
 def test_every_agent_namespace_gets_the_bundled_stores_generated_keys(render, settings_of):

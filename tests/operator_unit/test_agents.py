@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from datetime import datetime
 
 import aiohttp
+import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
@@ -14,13 +15,25 @@ from rollbackd.protocol.signing import HEADER, NotSigned, Signer, Verifier
 from rollbackd.protocol.status import Event, Status
 from rollbackd_operator.admission.workload import Workload
 from rollbackd_operator.agents.commands import Commands
-from rollbackd_operator.kube.objects import AGENT_STATES, EVENTS, PODS, POLICIES, REPLICA_SETS, ROLLBACKS, WORKLOADS
+from rollbackd_operator.kube.objects import (
+    AGENT_STATES,
+    CONTROLLER_REVISIONS,
+    EVENTS,
+    NAMESPACES,
+    PODS,
+    POLICIES,
+    REPLICA_SETS,
+    ROLLBACKS,
+    WORKLOADS,
+)
 from rollbackd_operator.main import start_agents
 from tests.operator_unit import world
 from tests.operator_unit.world import CREATED, ApiServer, eventually
 
 SIGNER = Signer(bytes(32))
 AGENT = "team/statefulset/support/0"
+INJECT = {"rollbackd.io/inject": "enabled"}
+SELECTOR = {"matchLabels": {"app": "support"}}
 
 
 class Cluster(ApiServer):
@@ -40,6 +53,11 @@ class Cluster(ApiServer):
         self.say(uid or name, **status)
         self.put(PODS, pod)
         return pod
+
+    def opt_in_by_selector(self):
+        self.put(NAMESPACES, world.namespace(INJECT))
+        self.put(POLICIES, world.policy(selector=SELECTOR))
+        self.put(WORKLOADS["StatefulSet"], world.stateful_set(template=world.template({})))
 
     def say(self, uid="support-0", **status):
         self.statuses[uid] = Status(**{"agent": AGENT, "phase": "Running"} | status)
@@ -159,15 +177,83 @@ async def test_a_pod_with_no_workload_is_kept():
 async def test_a_pod_whose_successor_would_be_refused_is_kept():
     cluster = Cluster()
     cluster.remove(POLICIES, "support")
-    cluster.put(WORKLOADS["Deployment"], {"metadata": world.metadata("support")})
+    cluster.put(WORKLOADS["Deployment"], world.deployment())
     cluster.put(REPLICA_SETS, world.replica_set("only", 1, replicas=2))
     cluster.add_pod("only-a", replica_set="only", phase="Recovering", replace=True)
     async with cluster.operator():
-        await cluster.tells("RollbackPolicy support is gone", "support")
+        await cluster.tells("there is no RollbackPolicy 'support'", "support")
         cluster.put(POLICIES, world.policy())
         await cluster.tells("several replicas", "support")
         assert cluster.deletions() == []
         cluster.put(REPLICA_SETS, world.replica_set("only", 1))
+        await eventually(cluster.deletions)
+
+
+@pytest.mark.parametrize(
+    ("resource", "edited", "words"),
+    [
+        (POLICIES, world.policy(selector={"matchLabels": {"app": "other"}}), "no RollbackPolicy selects it"),
+        (NAMESPACES, world.namespace({}), "not labelled rollbackd.io/inject=enabled"),
+        (POLICIES, world.policy("second", selector={}), "the policies second and support all select"),
+        (POLICIES, world.policy(selector=SELECTOR, state={"paths": ["/home"]}), "/home is outside every volume"),
+        (POLICIES, world.policy(selector=SELECTOR, checkpoint={"interval": "often"}), "checkpoint.interval"),
+        (WORKLOADS["StatefulSet"], world.stateful_set(template=world.template(hostPID=True)), "hostPID"),
+        (
+            WORKLOADS["StatefulSet"],
+            world.stateful_set(template=world.template({"rollbackd.io/component": "agent"})),
+            "labelled rollbackd.io/component",
+        ),
+    ],
+)
+async def test_a_pod_is_kept_until_its_successor_would_be_injected(resource, edited, words):
+    cluster = Cluster()
+    cluster.opt_in_by_selector()
+    cluster.put(resource, edited)
+    cluster.add_pod(phase="Recovering", replace=True)
+    async with cluster.operator():
+        await cluster.tells(words)
+        assert cluster.deletions() == []
+        cluster.put(POLICIES, world.policy("second"))
+        cluster.opt_in_by_selector()
+        await eventually(cluster.deletions)
+
+
+@pytest.mark.parametrize("status", [{"phase": "Recovering", "replace": True}, {"phase": "Held", "held": True}])
+async def test_a_pod_is_kept_while_its_template_lacks_the_label(status):
+    cluster = Cluster()
+    cluster.put(WORKLOADS["StatefulSet"], world.stateful_set("two", template=world.template({})))
+    cluster.add_pod(**status)
+    async with cluster.operator():
+        await cluster.tells("put the label rollbackd.io/policy on the pod template")
+        assert cluster.deletions() == []
+        cluster.put(WORKLOADS["StatefulSet"], world.stateful_set("three"))
+        await eventually(cluster.deletions)
+
+
+async def test_a_replica_below_the_partition_is_judged_by_the_template_that_it_keeps():
+    cluster = Cluster()
+    partitioned = {"type": "RollingUpdate", "rollingUpdate": {"partition": 1}}
+    cluster.put(WORKLOADS["StatefulSet"], world.stateful_set("two", updateStrategy=partitioned))
+    data = {"spec": {"template": world.template({"rollbackd.io/policy": "earlier"}) | {"$patch": "replace"}}}
+    cluster.put(CONTROLLER_REVISIONS, {"metadata": world.metadata("one"), "data": data})
+    cluster.add_pod(phase="Recovering", replace=True)
+    async with cluster.operator():
+        await cluster.tells("there is no RollbackPolicy 'earlier'")
+        assert cluster.deletions() == []
+        cluster.put(POLICIES, world.policy("earlier"))
+        await eventually(cluster.deletions)
+
+
+async def test_a_successor_has_the_labels_and_claims_that_its_stateful_set_adds():
+    cluster = Cluster()
+    cluster.put(NAMESPACES, world.namespace(INJECT))
+    labels = {"statefulset.kubernetes.io/pod-name": "support-0", "apps.kubernetes.io/pod-index": "0"}
+    cluster.put(POLICIES, world.policy(selector={"matchLabels": labels}))
+    template = world.template({}, volumes=[{"name": "data", "configMap": {"name": "shadowed"}}])
+    claims = [{"metadata": {"name": "data"}}]
+    cluster.put(WORKLOADS["StatefulSet"], world.stateful_set(template=template, volumeClaimTemplates=claims))
+    cluster.add_pod(phase="Recovering", replace=True)
+    async with cluster.operator():
         await eventually(cluster.deletions)
 
 
@@ -181,22 +267,44 @@ async def test_a_held_pod_goes_once_its_template_changes_with_its_own_grace():
         assert set(await eventually(cluster.deletions)) == {("support-0", None)}
 
 
-async def test_a_hand_over_waits_until_the_old_pod_can_save_its_work():
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        ({"store_error": "down"}, "cannot reach the store to save its last work: down."),
+        ({"checkpoint_error": "No room."}, "its last checkpoint failed, so its work would be lost: No room."),
+    ],
+)
+async def test_a_hand_over_waits_until_the_old_pod_can_save_its_work(error, words):
     cluster = Cluster()
-    cluster.put(WORKLOADS["Deployment"], {"metadata": world.metadata("support")})
+    cluster.put(WORKLOADS["Deployment"], world.deployment())
     cluster.put(REPLICA_SETS, world.replica_set("old", 1))
     cluster.put(REPLICA_SETS, world.replica_set("new", 2))
-    cluster.add_pod("old-a", replica_set="old", store_error="down")
+    cluster.add_pod("old-a", replica_set="old", **error)
     async with cluster.operator():
         await cluster.shows("support", phase="Running")
         cluster.add_pod("new-a", replica_set="new", phase="Starting", waiting_for="old-a")
-        await cluster.tells("cannot reach the store", "support")
+        await cluster.tells(words, "support")
         assert cluster.get(REPLICA_SETS, "old")["spec"]["replicas"] == 1
         assert cluster.get(AGENT_STATES, "support")["status"]["pod"] == "old-a"
 
         cluster.say("old-a")
         await eventually(lambda: cluster.get(REPLICA_SETS, "old")["spec"]["replicas"] == 0)
         assert cluster.get(REPLICA_SETS, "new")["spec"]["replicas"] == 1
+
+
+async def test_a_hand_over_waits_for_the_old_sidecars_answer():
+    cluster = Cluster()
+    cluster.put(WORKLOADS["Deployment"], world.deployment())
+    cluster.put(REPLICA_SETS, world.replica_set("old", 1))
+    cluster.put(REPLICA_SETS, world.replica_set("new", 2))
+    cluster.add_pod("old-a", replica_set="old")
+    cluster.statuses.clear()
+    cluster.add_pod("new-a", replica_set="new", phase="Starting", waiting_for="old-a")
+    async with cluster.operator():
+        await cluster.tells("does not say whether it can save", "support")
+        assert cluster.get(REPLICA_SETS, "old")["spec"]["replicas"] == 1
+        cluster.say("old-a")
+        await eventually(lambda: cluster.get(REPLICA_SETS, "old")["spec"]["replicas"] == 0)
 
 
 async def test_each_event_is_published_once_across_pods_and_operators():

@@ -52,12 +52,29 @@ def injected(plain=None, resource=None, workload=STATEFUL_SET, settings=SETTINGS
     return inject(plain or pod(), resource or policy(), workload, settings, "public")
 
 
+def template(labels=None, **spec):
+    labels = {"rollbackd.io/policy": "support"} if labels is None else labels
+    return {"metadata": {"labels": {"app": "support"} | labels}, "spec": pod(**spec)["spec"]}
+
+
+def namespace(labels):
+    return {"metadata": {"name": "team", "labels": labels}}
+
+
+def deployment(replicas=1):
+    return {
+        "kind": "Deployment",
+        "metadata": metadata("support"),
+        "spec": {"replicas": replicas, "template": template()},
+    }
+
+
 def stateful_set(update_revision="one", **spec):
     strategy = {"type": "RollingUpdate", "rollingUpdate": {"partition": 0}}
     return {
         "kind": "StatefulSet",
         "metadata": metadata("support", generation=1),
-        "spec": {"replicas": 1, "updateStrategy": strategy} | spec,
+        "spec": {"replicas": 1, "updateStrategy": strategy, "template": template()} | spec,
         "status": {"observedGeneration": 1, "currentRevision": "one", "updateRevision": update_revision},
     }
 
@@ -67,7 +84,7 @@ def replica_set(name, revision, deployment="support", replicas=1):
     return {
         "kind": "ReplicaSet",
         "metadata": metadata(name, annotations=annotations, ownerReferences=owned_by("Deployment", deployment)),
-        "spec": {"replicas": replicas},
+        "spec": {"replicas": replicas, "template": template()},
     }
 
 

@@ -14,7 +14,8 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
-  - {apiGroups: [apps], resources: [statefulsets, deployments, replicasets], verbs: [get]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  - {apiGroups: [apps], resources: [statefulsets, controllerrevisions, deployments, replicasets], verbs: [get]}
   - {apiGroups: [apps], resources: [replicasets/scale], verbs: [update]}
   - {apiGroups: [rollbackd.io], resources: [rollbackpolicies, agentstates, rollbacks], verbs: [get, list, watch]}
   - {apiGroups: [rollbackd.io], resources: [agentstates], verbs: [create]}

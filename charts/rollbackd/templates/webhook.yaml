@@ -1,5 +1,5 @@
 {{- $name := include "rollbackd.operator" . }}
-# The operator fills in each caBundle.
+# The operator fills in each caBundle. Its admission/admit.py predicts what the pod selectors here do.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:

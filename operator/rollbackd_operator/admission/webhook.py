@@ -8,13 +8,10 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 
 from rollbackd.errors import UsageError
-from rollbackd_operator.admission.inject import inject
-from rollbackd_operator.admission.policies import read_policy, select_policy
-from rollbackd_operator.admission.refusal import Refusal
-from rollbackd_operator.admission.workload import find_workload
-from rollbackd_operator.injection import POLICY_LABEL
+from rollbackd_operator.admission.admit import admit_pod
+from rollbackd_operator.admission.policies import read_policy
 from rollbackd_operator.kube.client import ApiError, Kube
-from rollbackd_operator.kube.objects import POLICIES, Object, dig
+from rollbackd_operator.kube.objects import Object
 from rollbackd_operator.settings import Settings
 
 MAX_REVIEW_SIZE = 8 << 20
@@ -38,31 +35,15 @@ class Webhook:
         return application
 
     async def _admit_pod(self, namespace: str, pod: Object) -> list[Object]:
-        policy = await self._policy_for(namespace, dig(pod, "metadata", "labels") or {})
-        if policy is None:
+        injected = await admit_pod(self._kube, namespace, pod, self._settings, self._public_key)
+        if injected is None:
             return []
-        workload = await find_workload(self._kube, namespace, pod)
-        injected = inject(pod, policy, workload, self._settings, self._public_key)
         return [
             {"op": "add", "path": f"/{part}/{field}", "value": value}
             for part in ("metadata", "spec")
             for field, value in injected[part].items()
             if value != pod[part].get(field)
         ]
-
-    async def _policy_for(self, namespace: str, labels: dict[str, str]) -> Object | None:
-        """Asks the API server, since a policy is often applied a moment before its workload."""
-        if POLICY_LABEL not in labels:
-            policies, _ = await self._kube.list(POLICIES, namespace)
-            return select_policy(labels, policies)
-        name = labels[POLICY_LABEL]
-        policy = await self._kube.get(POLICIES, namespace, name) if name else None
-        if policy is None:
-            raise Refusal(
-                f"there is no RollbackPolicy {name!r} in namespace {namespace}. "
-                f"Create it, or correct the pod's {POLICY_LABEL} label."
-            )
-        return policy
 
 
 async def _admit_policy(_namespace: str, policy: Object) -> list[Object]:

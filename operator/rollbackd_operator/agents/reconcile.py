@@ -30,7 +30,7 @@ class Agents:
     async def reconcile(self, key: Key) -> float | None:
         links = self.links.of(key)
         # Pods come first: a recovery never waits for its own announcement.
-        outcomes = {link.uid: await tend(self.kube, link, links, self._policy_is_usable(link)) for link in links}
+        outcomes = {link.uid: await tend(self.kube, self.settings, link, links) for link in links}
         link = speaker(links)
         state = self.states.objects.get(key) or (link and await self._create_state(link))
         if state:
@@ -72,9 +72,6 @@ class Agents:
             )
         if status != earlier:
             await self.kube.update(AGENT_STATES, state | {"status": status}, "status")
-
-    def _policy_is_usable(self, link: Link) -> bool:
-        return self._policy_condition(link)["reason"] not in ("PolicyMissing", "PolicyInvalid")
 
     def _policy_condition(self, link: Link) -> Object:
         name = link.injection.policy

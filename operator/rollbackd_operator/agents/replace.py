@@ -7,8 +7,10 @@ from datetime import UTC, datetime
 from rollbackd_operator.agents.link import Link
 from rollbackd_operator.agents.report import is_terminating
 from rollbackd_operator.agents.rules import awaited_pod, blocks_rollout, is_outdated, must_make_way
+from rollbackd_operator.agents.successor import why_unprotected
 from rollbackd_operator.kube.client import ApiError, Kube
 from rollbackd_operator.kube.objects import PODS, REPLICA_SETS, WORKLOADS, Object, controller_of, dig, key_of
+from rollbackd_operator.settings import Settings
 
 GRACE = 5
 
@@ -26,28 +28,25 @@ class Outcome:
     """The answer rests on objects that are not watched."""
 
 
-async def tend(kube: Kube, link: Link, others: list[Link], policy_usable: bool) -> Outcome:
+async def tend(kube: Kube, settings: Settings, link: Link, others: list[Link]) -> Outcome:
     status, name = link.status, link.pod["metadata"]["name"]
     if status is None or is_terminating(link.pod):
         return Outcome()
     if status.phase == "Fenced":
         return await _delete(kube, link, GRACE, Outcome("PodFenced", f"Deleted pod {name}: another has taken over."))
-    if status.replace and not policy_usable:
-        # The next pod would be refused or, if a selector chose this one, start with no sidecar and no restore.
-        return _blocked(name, f"RollbackPolicy {link.injection.policy} is gone or wrong. Mend it, or delete the pod")
     if status.replace:
-        return await _replace(kube, link)
+        return await _replace(kube, settings, link)
     if status.waiting_for and link.injection.workload_kind == "Deployment":
         holder = next((other for other in others if other.uid == status.waiting_for), None)
         return await _hand_over(kube, holder, link) if holder else Outcome()
     if link.injection.workload_kind == "StatefulSet" and blocks_rollout(link.pod, status):
-        return await _update(kube, link)
+        return await _update(kube, settings, link)
     return Outcome()
 
 
-async def _replace(kube: Kube, link: Link) -> Outcome:
+async def _replace(kube: Kube, settings: Settings, link: Link) -> Outcome:
     name = link.pod["metadata"]["name"]
-    if obstacle := await _obstacle(kube, link.pod, await _controller(kube, link)):
+    if obstacle := await _obstacle(kube, settings, link.pod, await _controller(kube, link)):
         return _blocked(name, obstacle)
     if not (link.status and link.status.replace):  # The decision lapsed while we looked.
         return Outcome()
@@ -56,11 +55,11 @@ async def _replace(kube: Kube, link: Link) -> Outcome:
     )
 
 
-async def _update(kube: Kube, link: Link) -> Outcome:
+async def _update(kube: Kube, settings: Settings, link: Link) -> Outcome:
     name, stateful_set = link.pod["metadata"]["name"], await _controller(kube, link)
     if stateful_set is None or not is_outdated(link.pod, stateful_set):
         return Outcome(look_again=True)
-    if obstacle := await _obstacle(kube, link.pod, stateful_set):
+    if obstacle := await _obstacle(kube, settings, link.pod, stateful_set):
         return _blocked(name, obstacle)
     if not (link.status and blocks_rollout(link.pod, link.status)):
         return Outcome()
@@ -73,13 +72,26 @@ async def _hand_over(kube: Kube, holder: Link, waiter: Link) -> Outcome:
     old, new = await _controller(kube, holder), await _controller(kube, waiter)
     if old is None or new is None or not must_make_way(old, new):
         return Outcome(look_again=True)
-    if holder.status and holder.status.store_error:
-        return _blocked(holder.pod["metadata"]["name"], "it cannot reach the store to save its last work")
+    if holder.status is None and holder.error is None:  # Its sidecar has not answered yet.
+        return Outcome(look_again=True)
+    if obstacle := _why_unsaved(holder):
+        return _blocked(holder.pod["metadata"]["name"], obstacle.removesuffix("."))
     identity = {field: old["metadata"][field] for field in ("namespace", "name", "resourceVersion")}
     await kube.update(REPLICA_SETS, {"metadata": identity, "spec": {"replicas": 0}}, "scale")
     message = f"Scaled ReplicaSet {identity['name']} to 0, so that pod {waiter.pod['metadata']['name']} takes over."
     log.info("%s: %s", waiter.injection.agent, message)
     return Outcome("HandedOver", message)
+
+
+def _why_unsaved(link: Link) -> str | None:
+    """Why the pod's final checkpoint cannot be counted on."""
+    if link.status is None:
+        return f"its sidecar does not say whether it can save its last work: {link.error}"
+    if link.status.store_error:
+        return f"it cannot reach the store to save its last work: {link.status.store_error}"
+    if link.status.checkpoint_error:
+        return f"its last checkpoint failed, so its work would be lost: {link.status.checkpoint_error}"
+    return None
 
 
 async def _controller(kube: Kube, link: Link) -> Object | None:
@@ -92,9 +104,11 @@ async def _controller(kube: Kube, link: Link) -> Object | None:
     return found if dig(found, "metadata", "uid") == owner["uid"] else None
 
 
-async def _obstacle(kube: Kube, pod: Object, controller: Object | None) -> str | None:
+async def _obstacle(kube: Kube, settings: Settings, pod: Object, controller: Object | None) -> str | None:
     if controller is None:
         return "it has lost its workload, so nothing would make it again. Create the workload again"
+    if reason := await why_unprotected(kube, settings, pod, controller):
+        return reason
     if controller["kind"] != "StatefulSet":
         several = controller["spec"]["replicas"] > 1
         return "its Deployment has several replicas, so a new pod would be refused. Scale it to 1" if several else None

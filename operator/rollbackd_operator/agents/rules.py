@@ -6,6 +6,8 @@ from rollbackd.protocol.status import Status
 from rollbackd_operator.admission.workload import ordinal
 from rollbackd_operator.kube.objects import Object, controller_of, dig, is_deleted, true_condition
 
+REVISION_LABEL = "controller-revision-hash"
+
 
 def blocks_rollout(pod: Object, status: Status) -> bool:
     """Whether we keep this pod unready, so that a StatefulSet would wait for it before updating it.
@@ -24,17 +26,24 @@ def is_outdated(pod: Object, stateful_set: Object) -> bool:
     This goes by the StatefulSet's own revisions, because a fix may be anywhere in the template, as a memory
     limit is, and because other webhooks make a pod differ from its template.
     """
-    spec, status = stateful_set["spec"], stateful_set.get("status", {})
+    status = stateful_set.get("status", {})
     if status.get("observedGeneration") != stateful_set["metadata"]["generation"]:
         return False
-    revision = dig(pod, "metadata", "labels", "controller-revision-hash")
-    if dig(spec, "updateStrategy", "type") == "OnDelete" or revision == status.get("updateRevision"):
+    if _is_on_delete(stateful_set) or dig(pod, "metadata", "labels", REVISION_LABEL) == status.get("updateRevision"):
         return False
-    partition = dig(spec, "updateStrategy", "rollingUpdate", "partition")
+    return not keeps_current_revision(pod, stateful_set)
+
+
+def keeps_current_revision(pod: Object, stateful_set: Object) -> bool:
+    """Whether the StatefulSet would make this pod again from its current revision, and not from its newest template."""
+    if _is_on_delete(stateful_set):
+        return False
+    partition = dig(stateful_set, "spec", "updateStrategy", "rollingUpdate", "partition")
     if partition is None:
         # With no partition, the controller makes the lowest `currentReplicas` pods from the old template.
+        status, revision = stateful_set.get("status", {}), dig(pod, "metadata", "labels", REVISION_LABEL)
         partition = status.get("currentReplicas", 0) - (revision == status.get("currentRevision"))
-    return bool(ordinal(pod) - _first_ordinal(stateful_set) >= partition)
+    return bool(ordinal(pod) - _first_ordinal(stateful_set) < partition)
 
 
 def awaited_pod(pod: Object, stateful_set: Object, siblings: list[Object], now: datetime) -> str | None:
@@ -57,6 +66,10 @@ def must_make_way(holder: Object, waiter: Object) -> bool:
     if deployment is None or deployment != dig(controller_of(waiter), "uid"):
         return False
     return holder["spec"]["replicas"] > 0 and waiter["spec"]["replicas"] > 0 and _revision(holder) < _revision(waiter)
+
+
+def _is_on_delete(stateful_set: Object) -> bool:
+    return bool(dig(stateful_set, "spec", "updateStrategy", "type") == "OnDelete")
 
 
 def _first_ordinal(stateful_set: Object) -> int:

@@ -26,9 +26,11 @@ class Resource:
 
 
 PODS = Resource("v1", "pods")
+NAMESPACES = Resource("v1", "namespaces")
 EVENTS = Resource("v1", "events")
 SECRETS = Resource("v1", "secrets")
 REPLICA_SETS = Resource("apps/v1", "replicasets")
+CONTROLLER_REVISIONS = Resource("apps/v1", "controllerrevisions")
 WORKLOADS = {"StatefulSet": Resource("apps/v1", "statefulsets"), "Deployment": Resource("apps/v1", "deployments")}
 WEBHOOKS = Resource("admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations")
 POLICIES = Resource(API_VERSION, "rollbackpolicies")
