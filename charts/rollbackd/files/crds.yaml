@@ -108,7 +108,7 @@ spec:
                 properties:
                   url:
                     type: string
-                    description: s3://bucket/prefix or, outside a pod, a folder. The default is the chart's store, or $XDG_STATE_HOME.
+                    description: s3://bucket/prefix or, outside a pod, a folder. By default the chart's, or in $XDG_STATE_HOME.
                     minLength: 1
                   secretName:
                     type: string
