@@ -13,7 +13,7 @@ from benchmarks.tools.ours import ONLY_ON_REQUEST, open_rollbackd
 
 STEADY, FLAT_OUT = "a turn a second", "flat out"
 PERIODS = {STEADY: 1.0, FLAT_OUT: 0.0}
-WINDOWS = {STEADY: 15, FLAT_OUT: 6}
+WINDOWS = {STEADY: 30, FLAT_OUT: 15}
 MAX_CHECKPOINTS = 1000
 MAX_OFFSET = 0.05
 PAUSE_TARGET, MAX_PAUSE, PROBE_TARGET = 0.05, 0.25, 0.05

@@ -53,7 +53,9 @@ def s3_server(folder):
         with suppress(BotoCoreError, ClientError):
             s3.create_bucket(Bucket=BUCKET)
         with suppress(BotoCoreError, ClientError):
-            s3.put_object(Bucket=BUCKET, Key="ready", Body=bytes(100_000))
+            # SeaweedFS takes a first write, and then holds others back until 15 s after its start.
+            for _ in range(3):
+                s3.put_object(Bucket=BUCKET, Key="ready", Body=bytes(100_000))
             return s3.get_object(Bucket=BUCKET, Key="ready")["Body"].read()
         return None
 

@@ -35,12 +35,12 @@ def cut(data: bytes, length: int) -> list[bytes]:
 def blob_of(pieces: Pieces, size: int, piece: int, leaves: bytes) -> Blob:
     """Stores the levels above `leaves`, which are the joined hashes of the blob's own pieces."""
     while len(leaves) > HASH_SIZE:
-        leaves = b"".join(map(pieces.add, cut(leaves, FAN_OUT * HASH_SIZE)))
+        leaves = b"".join(pieces.add_all(cut(leaves, FAN_OUT * HASH_SIZE)))
     return Blob(size, piece, leaves)
 
 
 def store_blob(pieces: Pieces, data: bytes) -> Blob:
-    return blob_of(pieces, len(data), PIECE_SIZE, b"".join(map(pieces.add, cut(data, PIECE_SIZE))))
+    return blob_of(pieces, len(data), PIECE_SIZE, b"".join(pieces.add_all(cut(data, PIECE_SIZE))))
 
 
 class BlobReader:

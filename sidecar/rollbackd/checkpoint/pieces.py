@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rollbackd.checkpoint import packs
 from rollbackd.checkpoint.cache import PackCache
@@ -37,21 +37,23 @@ class Pieces:
         self.uncommitted = [pack for pack in self.uncommitted if pack.name not in history.packs]
         self.index.follow(history, self.uncommitted)
 
-    def add(self, piece: bytes | memoryview) -> bytes:
-        """Returns the piece's hash. It is in the store after `flush`. Safe across threads."""
-        digest = hashlib.sha256(piece).digest()
-        if self.index.is_sound(digest):
-            return digest
-        with self._lock:
-            if digest in self._unsent:
-                return digest
-            self._unsent.add(digest)
-        frame = packs.compress(piece)
-        with self._lock:
-            self._frames[digest] = frame
-            self._frames_size += len(frame)
-        self.flush(at_least=PACK_SIZE)
-        return digest
+    def add(self, piece: bytes) -> bytes:
+        return self.add_all([piece])[0]
+
+    def add_all(self, pieces: Sequence[bytes | memoryview]) -> list[bytes]:
+        """Returns their hashes. They are in the store after `flush`. Safe across threads."""
+        digests = [hashlib.sha256(piece).digest() for piece in pieces]
+        is_sound = self.index.is_sound
+        if new := {digest: piece for digest, piece in zip(digests, pieces, strict=True) if not is_sound(digest)}:
+            with self._lock:
+                ours = new.keys() - self._unsent
+                self._unsent |= ours
+            frames = {digest: packs.compress(piece) for digest, piece in new.items() if digest in ours}
+            with self._lock:
+                self._frames |= frames
+                self._frames_size += sum(map(len, frames.values()))
+            self.flush(at_least=PACK_SIZE)
+        return digests
 
     def flush(self, at_least: int = 1) -> None:
         """If this raises, the pieces added since the last flush may be lost, and must be added again."""

@@ -19,10 +19,11 @@ from rollbackd.checkpoint.volume import READ_FLAGS, Volume, opened
 from rollbackd.checkpoint.walk import GONE, Stamp, stamp_of
 
 K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
 
 READERS = 3
-BATCH_SIZE = 8 << 20
-BATCH_FILES = 256
+PART_SIZE = 8 << 20
+SMALL_FILES = 64
 READ_SIZE = 256 << 10  # stays in the processor's cache between the read and the hash
 
 
@@ -47,31 +48,34 @@ def read_files(pieces: Pieces, volume: Volume, sizes: dict[str, int], progress: 
     """Reads in parallel, so the result for a file that moves meanwhile is worthless, or absent."""
     meter = Meter(progress, "Reading", sum(sizes.values()))
 
-    def read_batch(batch: list[_Part[str]]) -> list[tuple[str, _Read]]:
-        reads = []
-        for parent, parts in groupby(batch, lambda part: parent_of(part.file)):
-            path = parent
-            try:
-                with volume.folder(parent) as folder:
-                    for path, start, length in parts:
-                        if read := _read_in(pieces, folder, name_of(path), start, length):
-                            reads.append((path, read))
-            except OSError as error:
-                if error.errno not in GONE:
-                    raise StateError.at("read", path, error) from None
-        meter.advance(sum(part.length for part in batch))
-        return reads
+    def read_small(paths: list[str]) -> dict[str, Content]:
+        """Files of one piece are most of a workspace, so they take the shortest way."""
+        read = _each_file(volume, paths, lambda path, file: os.pread(file, sizes[path], 0))
+        whole = {path: data for path, data in read.items() if len(data) == sizes[path] and not data.startswith(HEADER)}
+        digests = pieces.add_all(list(whole.values()))
+        meter.advance(sum(map(len, whole.values())))
+        return {
+            p: Content(Blob(sizes[p], PIECE_SIZE, digest), digest) for p, digest in zip(whole, digests, strict=True)
+        }
 
-    return _in_parts(pieces, sizes, read_batch)
+    def read_part(part: _Part[str]) -> _Read | None:
+        read = _each_file(volume, [part.file], lambda _, file: _read(pieces, file, part.start, part.length))
+        meter.advance(part.length)
+        return read.get(part.file)
+
+    small = batches((path for path, size in sizes.items() if size <= PIECE_SIZE), SMALL_FILES)
+    contents = {
+        path: content for read in in_threads(read_small, list(small), READERS) for path, content in read.items()
+    }
+    return contents | _in_parts(pieces, {path: size for path, size in sizes.items() if path not in contents}, read_part)
 
 
 def read_copies(pieces: Pieces, scratch: int, spans: dict[K, range]) -> dict[K, Content]:
     """Reads files that lie one after another in a scratch file."""
-
-    def read_batch(batch: list[_Part[K]]) -> list[tuple[K, _Read]]:
-        return [(key, _read(pieces, scratch, start, length, spans[key].start)) for key, start, length in batch]
-
-    return _in_parts(pieces, {key: len(span) for key, span in spans.items()}, read_batch)
+    sizes = {key: len(span) for key, span in spans.items()}
+    return _in_parts(
+        pieces, sizes, lambda part: _read(pieces, scratch, part.start, part.length, spans[part.file].start)
+    )
 
 
 def read_moving_file(pieces: Pieces, volume: Volume, path: str, scratch: Scratch) -> tuple[Stamp, Content] | None:
@@ -110,34 +114,41 @@ def _read_database(pieces: Pieces, local: str, path: str, stamp: Stamp, scratch:
         raise refusal(error, "If this lasts, have the agent ask for checkpoints between its writes.") from None
 
 
-def _in_parts(
-    pieces: Pieces, sizes: dict[K, int], read_batch: Callable[[list[_Part[K]]], list[tuple[K, _Read]]]
-) -> dict[K, Content]:
-    """Small files together and large ones in parts, so that each thread gets work worth handing over."""
-    parts = (
-        _Part(file, start, min(BATCH_SIZE, size - start))
+def _in_parts(pieces: Pieces, sizes: dict[K, int], read_part: Callable[[_Part[K]], _Read | None]) -> dict[K, Content]:
+    """Divides large files among threads, and joins up those that were as long as expected."""
+    parts = [
+        _Part(file, start, min(PART_SIZE, size - start))
         for file, size in sizes.items()
-        for start in range(0, size or 1, BATCH_SIZE)
-    )
+        for start in range(0, size or 1, PART_SIZE)
+    ]
     by_file: dict[K, list[_Read]] = defaultdict(list)
-    for reads in in_threads(read_batch, list(batches(parts, BATCH_FILES, BATCH_SIZE, lambda p: p.length)), READERS):
-        for file, read in reads:
-            by_file[file].append(read)
+    for part, read in zip(parts, in_threads(read_part, parts, READERS), strict=True):
+        if read:
+            by_file[part.file].append(read)
     whole = {file: reads for file, reads in by_file.items() if sum(read.size for read in reads) == sizes[file]}
     return {file: _content(pieces, reads) for file, reads in whole.items()}
 
 
-def _read_in(pieces: Pieces, folder: int, name: str, start: int, length: int) -> _Read | None:
-    try:
-        file = os.open(name, READ_FLAGS, dir_fd=folder)
-    except OSError as error:
-        if error.errno in GONE:
-            return None
-        raise
-    try:
-        return _read(pieces, file, start, length)
-    finally:
-        os.close(file)
+def _each_file(volume: Volume, paths: list[str], read: Callable[[str, int], T]) -> dict[str, T]:
+    """Leaves out those that have gone."""
+    results = {}
+    for parent, siblings in groupby(paths, parent_of):
+        path = parent
+        try:
+            with volume.folder(parent) as folder:
+                for path in siblings:
+                    try:
+                        file = os.open(name_of(path), READ_FLAGS, dir_fd=folder)
+                    except FileNotFoundError:
+                        continue
+                    try:
+                        results[path] = read(path, file)
+                    finally:
+                        os.close(file)
+        except OSError as error:
+            if error.errno not in GONE:
+                raise StateError.at("read", path, error) from None
+    return results
 
 
 def _read(pieces: Pieces, file: int, start: int, length: int, base: int = 0) -> _Read:
@@ -148,7 +159,7 @@ def _read(pieces: Pieces, file: int, start: int, length: int, base: int = 0) -> 
     digests: list[bytes] = []
     while data:
         view = memoryview(data)
-        digests += [pieces.add(view[at : at + piece]) for at in range(0, len(data), piece)]
+        digests += pieces.add_all([view[at : at + piece] for at in range(0, len(data), piece)])
         size += len(data)
         if len(data) % piece or size == length:
             break

@@ -56,21 +56,33 @@ class Scope:
 
 class _Roles:
     def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-        self._exclude, self._transient, self._preserve = (
-            GitIgnoreSpec.from_lines(patterns, backend="simple").match_file if patterns else lambda _: False
+        self._paths = scope.paths
+        self._exclude, self._transient, self._preserve = specs = [
+            GitIgnoreSpec.from_lines(patterns, backend="simple")
             for patterns in (scope.exclude, scope.transient, scope.preserve)
-        )
+        ]
+        self._searches = [pattern.regex.search for spec in specs for pattern in spec.patterns if pattern.regex]
         # Matching costs more than the stat beside it, and every capture asks about the same paths.
         self.of = lru_cache(maxsize=1 << 17)(self._of)
 
     def _of(self, path: str, is_folder: bool) -> Role:
-        if path in self._scope.paths:
+        if path in self._paths:
             return "stored"
-        inherited = self.of(parent_of(path), True)
-        relative = path[len(self._scope.root_of(path)) + 1 :] + ("/" if is_folder else "")
-        if inherited == "excluded" or name_of(path) == OWN_FOLDER or self._exclude(relative):
+        parent, _, name = path.rpartition("/")
+        if name == OWN_FOLDER or (inherited := self.of(parent, True)) == "excluded":
             return "excluded"
-        if inherited == "stored" and self._preserve(relative):
+        for root in self._paths:
+            if path.startswith(f"{root}/"):
+                break
+        relative = path[len(root) + 1 :] + ("/" if is_folder else "")
+        for search in self._searches:
+            if search(relative):
+                return self._matched(relative, inherited)
+        return inherited
+
+    def _matched(self, relative: str, inherited: Role) -> Role:
+        if self._exclude.match_file(relative):
+            return "excluded"
+        if inherited == "stored" and self._preserve.match_file(relative):
             return "preserved"
-        return "transient" if self._transient(relative) else inherited
+        return "transient" if self._transient.match_file(relative) else inherited

@@ -77,7 +77,7 @@ class Volume:
 
     @property
     def half_restored(self) -> bool:
-        return self._read(_MARK) is not None
+        return bool(self._read(_MARK))
 
     @property
     def was_empty(self) -> bool:
@@ -117,7 +117,7 @@ class Volume:
     @contextmanager
     def _own_folder(self) -> Iterator[int]:
         with self.folder(self._own, create=True) as own, opened("..", FOLDER_FLAGS, own) as root:
-            if self._read(".gitignore") is None:
+            if not self._read(".gitignore"):
                 _replace(own, ".gitignore", "*\n")
                 os.fsync(root)
             if os.geteuid() == 0:
@@ -141,10 +141,10 @@ class Volume:
 
 
 def _replace(folder: int, name: str, text: str) -> None:
+    """Not by a temporary name: one that vanished under the agent's `git add` would fail it. Empty means unwritten."""
     with suppress(FileNotFoundError):
-        os.unlink("new", dir_fd=folder)
-    with opened("new", os.O_WRONLY | os.O_CREAT | os.O_EXCL, folder, 0o644) as file:
+        os.unlink(name, dir_fd=folder)
+    with opened(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, folder, 0o644) as file:
         os.write(file, text.encode())
         os.fsync(file)
-    os.rename("new", name, src_dir_fd=folder, dst_dir_fd=folder)
     os.fsync(folder)
