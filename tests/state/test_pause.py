@@ -83,10 +83,12 @@ def test_the_agent_is_not_paused_for_more_than_the_scratch_can_hold(root, store,
     assert moving(root, store, monkeypatch, scratch=Scratch(size=999), max_pause=60) == ("per-file", 0)
 
 
-def test_a_writer_that_the_pause_did_not_reach_is_noticed(root, store, monkeypatch):
+@pytest.mark.parametrize(("written", "first_look"), [("still", 0), ("log", 1.7)])
+def test_a_writer_that_the_pause_did_not_reach_is_noticed(root, store, monkeypatch, written, first_look):
     preadv = os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *args: (preadv(*args), write(root, {"still": "no longer"}))[0])
-    assert moving(root, store, monkeypatch, max_pause=60) == ("per-file", 1)
+    monkeypatch.setattr(os, "preadv", lambda *args: (preadv(*args), write(root, {written: "y" * 2000}))[0])
+    # After a first look that takes a third of the pause, there is no time for a whole second one.
+    assert moving(root, store, monkeypatch, lambda: time.sleep(first_look), max_pause=6) == ("per-file", 1)
 
 
 def test_the_scratch_is_left_empty(root, store, monkeypatch, tmp_path):

@@ -32,7 +32,8 @@ def is_name(name: str) -> bool:
 def compress(piece: bytes | memoryview) -> bytes:
     """A piece that does not shrink is stored as it is, unless it could be taken for a frame."""
     frame = _zstd.compressor.compress(piece)
-    return frame if len(frame) < len(piece) or _is_frame(piece) else bytes(piece)
+    # Copied, because the compressor's result holds on to as much memory as the piece took.
+    return bytes(memoryview(frame) if len(frame) < len(piece) or _is_frame(piece) else piece)
 
 
 def _is_frame(data: bytes | memoryview) -> bool:

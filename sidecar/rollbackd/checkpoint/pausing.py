@@ -14,7 +14,7 @@ from rollbackd.checkpoint.scope import name_of, parent_of
 from rollbackd.checkpoint.scratch import Scratch
 from rollbackd.checkpoint.state import State
 from rollbackd.checkpoint.volume import READ_FLAGS, Volume, opened, write_all
-from rollbackd.checkpoint.walk import Look, Stamp, look_at
+from rollbackd.checkpoint.walk import Look, Stamp, look_at, stamp_of
 
 MARGIN = 0.2  # of maxPause, for a busy machine to get round to resuming the agent
 CHUNK = 1 << 20
@@ -52,7 +52,7 @@ class PausedRound:
         """None if a pause is not enough. The agent is not paused when that can be foreseen."""
         self.paused = 0
         moving = sum(stamp.size for look in looks.values() for stamp in set(contents.unread(look).values()))
-        if 2 * look_time + moving / self._rate > self._budget:
+        if look_time + moving / self._rate > self._budget:
             self._rate *= 1.05  # so that one slow copy does not rule out all later ones
             return None
         try:
@@ -73,20 +73,25 @@ class PausedRound:
     ) -> tuple[dict[Volume, Look], dict[str, range]]:
         self._copied, spans = 0, {}
         gc.disable()  # a collection could outlast the whole pause
-        copying = time.monotonic()
-        deadline = copying + self._budget
+        began = copying = time.monotonic()
+        deadline = began + self._budget
         try:
             with agent.paused(deadline, self._note_pause):
                 looks = look_at(self._state)
-                copying = time.monotonic()
+                copying, copied = time.monotonic(), []
                 for volume, look in looks.items():
                     stamps = contents.unread(look)
                     for path in set(first_links(stamps).values()):
                         if self._copied + stamps[path].size > room:
                             raise _Overrun
                         spans[path] = self._copy(volume, path, stamps[path], scratch, deadline)
-                # A process that has left the agent's group is not paused.
-                if look_at(self._state) != looks or time.monotonic() >= deadline:
+                        copied.append((volume, path))
+                # A process outside the agent's group is not paused, so look for its writes as far as time allows.
+                if deadline - time.monotonic() > 2 * (copying - began):
+                    moved = look_at(self._state) != looks
+                else:
+                    moved = any(_stamp_now(volume, path) != looks[volume].files[path] for volume, path in copied)
+                if moved or time.monotonic() >= deadline:
                     raise _Overrun
             return looks, spans
         finally:
@@ -107,3 +112,8 @@ class PausedRound:
 
     def _note_pause(self, seconds: float) -> None:
         self.paused = seconds
+
+
+def _stamp_now(volume: Volume, path: str) -> Stamp:
+    with volume.folder(parent_of(path)) as folder:
+        return stamp_of(os.lstat(name_of(path), dir_fd=folder))

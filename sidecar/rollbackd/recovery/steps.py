@@ -38,6 +38,10 @@ class Recovery:
         """Whether a queued record will end the decision that the history still shows as pending."""
         return any(isinstance(record, Restart | Closed) for record in list(self.journal.queued))
 
+    @property
+    def failure_queued(self) -> bool:
+        return any(isinstance(record, Failure) for record in list(self.journal.queued))
+
     def prepare(self, keep_disk: bool = False) -> None:
         """Before the first start: finishes what was decided, then follows the table for start-up."""
         history = self.journal.history
@@ -144,11 +148,7 @@ class Recovery:
         """The agent has gone on working. Never blocks."""
         self._plain_restarts = 0
         history = self.journal.history
-        if (
-            any(isinstance(record, Failure) for record in list(self.journal.queued))
-            or history.incident
-            or history.decision
-        ):
+        if self.failure_queued or history.incident or history.decision:
             self.journal.queue(Closed(confirmed=True, reason="the agent works again"))
 
     def _restore_decided(self) -> None:

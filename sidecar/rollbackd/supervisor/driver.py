@@ -1,4 +1,4 @@
-"""The loop and the commands that are the same under `run` and in a pod."""
+"""The loop and the status that are the same under `run` and in a pod."""
 
 import asyncio
 import logging
@@ -7,39 +7,24 @@ import signal
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from rollbackd.agent.heartbeat_file import HeartbeatFile
 from rollbackd.checkpoint.checkpoints import Checkpoints
-from rollbackd.checkpoint.prune import preview
 from rollbackd.errors import RollbackdError
-from rollbackd.journal.lookup import find_checkpoint
-from rollbackd.journal.records import Failure, Started
+from rollbackd.journal.records import Started
 from rollbackd.policy.model import Policy
 from rollbackd.protocol.calls import (
-    CheckpointCall,
-    DeferCall,
-    Message,
-    PinCall,
-    PruneAnswer,
-    PruneCall,
     RestoreAnswer,
-    RestoreCall,
-    ResumeAnswer,
-    ResumeCall,
 )
 from rollbackd.protocol.pod import HEARTBEAT_NAME
-from rollbackd.protocol.status import CheckpointInfo, Phase, Status
-from rollbackd.recovery import manual
+from rollbackd.protocol.status import Phase, Status
 from rollbackd.recovery.decide import retest
-from rollbackd.store.interface import StoreError
 from rollbackd.supervisor.gate import Gate
 from rollbackd.supervisor.lease import keep_lease
 from rollbackd.supervisor.periodic import take_periodic
 from rollbackd.supervisor.sidecar import Sidecar
 from rollbackd.supervisor.upkeep import Upkeep
-from rollbackd.views.status import checkpoint_info
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +39,9 @@ class Driver(ABC):
         """Whether the agent has been allowed to start."""
         self.stopping = False
         self.wake = asyncio.Event()
-        self._control = asyncio.Lock()
-        self._upkeep = Upkeep(self.sidecar)
+        self.control = asyncio.Lock()
+        """Held by whoever may stop or start the agent."""
+        self.upkeep = Upkeep(self.sidecar)
 
     @abstractmethod
     async def step(self) -> float:
@@ -88,7 +74,7 @@ class Driver(ABC):
         tasks = [
             asyncio.create_task(keep_lease(self.sidecar), name="lease"),
             asyncio.create_task(take_periodic(self.sidecar, self._due), name="periodic"),
-            asyncio.create_task(self._upkeep.run(self._due), name="upkeep"),
+            asyncio.create_task(self.upkeep.run(self._due), name="upkeep"),
         ]
         try:
             while not self.stopping:
@@ -96,14 +82,14 @@ class Driver(ABC):
                 for task in tasks:
                     if task.done():
                         task.result()
-                async with self._control:
+                async with self.control:
                     wait = await self.step()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self.wake.wait(), wait)
         finally:
             self.stopping = True
             try:
-                async with self._control:
+                async with self.control:
                     await self.finish()
             finally:
                 for task in tasks:
@@ -120,8 +106,7 @@ class Driver(ABC):
         if life.started_from and life.started_from != self.journal.history.started_from:
             self.sidecar.queue(Started(checkpoint=life.started_from))
             life.started_from = None
-        failed_since = any(isinstance(record, Failure) for record in list(self.journal.queued))
-        if failed_since or not retest(self.journal.history, self.recovery.policy, time.time()):
+        if self.recovery.failure_queued or not retest(self.journal.history, self.recovery.policy, time.time()):
             life.confirmation_due = False
             self.recovery.confirm()
             self.sidecar.records_queued.set()
@@ -136,6 +121,7 @@ class Driver(ABC):
     def status(self) -> Status:
         status, life = self.sidecar.base_status(), self.sidecar.life
         alive = life is not None and not self.journal.fenced
+        heard = life is not None and (not life.armed or life.last_heartbeat is not None)
         return status.model_copy(
             update={
                 "phase": self._phase(),
@@ -144,10 +130,7 @@ class Driver(ABC):
                 "waiting_for": self.gate.waiting_for,
                 "started": self.started,
                 "alive": alive,
-                "ready": alive
-                and not self.stopping
-                and life is not None
-                and bool(not life.armed or life.last_heartbeat),
+                "ready": alive and heard and not self.stopping,
             }
         )
 
@@ -165,65 +148,6 @@ class Driver(ABC):
 
     def heartbeat(self) -> None:
         self.sidecar.heartbeat()
-
-    async def checkpoint(self, call: CheckpointCall) -> CheckpointInfo:
-        if not self.recovery.prepared:
-            raise RollbackdError(
-                f"the state is not ready to be checkpointed: {self.gate.obstacle or 'try again shortly'}"
-            )
-        saved = await self.sidecar.take_checkpoint(partial(manual.checkpoint, self.recovery, call.label))
-        assert saved
-        return checkpoint_info(self.journal.history, saved)
-
-    async def defer(self, call: DeferCall) -> Message:
-        seconds = self.sidecar.policy.checkpoint.max_defer if call.seconds is None else call.seconds
-        self.sidecar.deferral.defer(seconds, time.monotonic())
-        return Message()
-
-    async def pin(self, call: PinCall) -> CheckpointInfo:
-        self._require_store()
-        return checkpoint_info(self.journal.history, await self.sidecar.work(manual.pin, self.journal, call))
-
-    async def prune(self, call: PruneCall) -> PruneAnswer:
-        self._require_store()
-        if call.dry_run:
-            return await self.sidecar.work(preview, self.journal.history, self._upkeep.keep)
-        return await self._upkeep.prune()
-
-    async def restore(self, call: RestoreCall) -> RestoreAnswer:
-        async with self._control:
-            self._require_store()
-            history = self.journal.history
-            if call.key and call.key in history.restored_keys:
-                return RestoreAnswer(checkpoint=history.head or 0, undo=None, done=True)
-            if call.key and history.pending and history.pending.key == call.key:
-                return RestoreAnswer(checkpoint=history.pending.checkpoint or 0, undo=history.head, done=False)
-            number = find_checkpoint(history, call.checkpoint).number
-            try:
-                if not self.running:
-                    return await self.sidecar.work(manual.restore, self.recovery, number, call.key)
-                # A working agent is not stopped for a checkpoint that cannot be restored.
-                await self.sidecar.work(self.sidecar.checkpoints.verify, number, beside_disk=True)
-                return await self.restore_running(number, call.key)
-            finally:
-                self.wake.set()
-
-    async def resume(self, call: ResumeCall) -> ResumeAnswer:
-        async with self._control:
-            self._require_store()
-            try:
-                return await self.sidecar.work(manual.resume, self.recovery, call.keep_disk, self.running)
-            finally:
-                self.wake.set()
-
-    def _require_store(self) -> None:
-        if self.stopping or self.sidecar.store_error or not self.journal.claimed:
-            why = (
-                "it is stopping"
-                if self.stopping
-                else self.sidecar.store_error or self.gate.obstacle or "it is starting"
-            )
-            raise StoreError(f"the sidecar cannot do that yet: {why}")
 
     def _due(self) -> bool:
         return self.checkpoints_due and not self.stopping

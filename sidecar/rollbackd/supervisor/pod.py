@@ -29,6 +29,7 @@ from rollbackd.protocol.signing import Verifier
 from rollbackd.protocol.status import Status
 from rollbackd.recovery import manual
 from rollbackd.store.interface import Store
+from rollbackd.supervisor.commands import Commands
 from rollbackd.supervisor.driver import Driver
 from rollbackd.supervisor.marker import MarkerFile
 from rollbackd.supervisor.place import ADMIN_SOCKET_NAME
@@ -226,11 +227,12 @@ async def run_sidecar(config: PodConfig, pod_uid: str, store: Store) -> None:
     state = mounted_state(config.policy.state, config.mounts)
     checkpoints = checkpoints_for(journal, state, config.revision, config.policy.checkpoint, scratch=private)
     driver = PodDriver(config, checkpoints, markers)
-    port = port_app(driver, driver.sidecar.metrics)
-    add_operator_routes(port, Verifier(config.public_key, pod_uid), driver, driver.sync)
+    commands = Commands(driver)
+    port = port_app(commands, driver.sidecar.metrics)
+    add_operator_routes(port, Verifier(config.public_key, pod_uid), commands, driver.sync)
     async with (
-        on_socket(agent_app(driver), Path(config.shared_folder, AGENT_SOCKET_NAME), 0o666),
-        on_socket(admin_app(driver), private / ADMIN_SOCKET_NAME, 0o600),
+        on_socket(agent_app(commands), Path(config.shared_folder, AGENT_SOCKET_NAME), 0o666),
+        on_socket(admin_app(commands), private / ADMIN_SOCKET_NAME, 0o600),
         on_port(port, config.host, config.port),
     ):
         log.info("protecting %s as %s in %s", ", ".join(config.policy.state.paths), config.name, store.url)

@@ -23,6 +23,7 @@ from rollbackd.protocol.calls import RestoreAnswer
 from rollbackd.protocol.pod import AGENT_SOCKET_NAME, HEARTBEAT_NAME, HEARTBEAT_VARIABLE, SOCKET_VARIABLE
 from rollbackd.recovery import manual
 from rollbackd.store.interface import Store
+from rollbackd.supervisor.commands import Commands
 from rollbackd.supervisor.driver import Driver
 from rollbackd.supervisor.place import ADMIN_SOCKET_NAME, locked, state_locked
 from rollbackd.supervisor.sidecar import TICK, checkpoints_for
@@ -141,10 +142,11 @@ async def run_agent(
         journal = Journal(store, f"run-{secrets.token_hex(6)}", place)
         checkpoints = checkpoints_for(journal, state, revision_of(command), policy.checkpoint, scratch=None)
         driver = RunDriver(name, policy, checkpoints, folder, lock, command)
+        commands = Commands(driver)
         async with AsyncExitStack() as doors:
-            await doors.enter_async_context(on_socket(agent_app(driver), folder / AGENT_SOCKET_NAME, 0o600))
-            await doors.enter_async_context(on_socket(admin_app(driver), folder / ADMIN_SOCKET_NAME, 0o600))
+            await doors.enter_async_context(on_socket(agent_app(commands), folder / AGENT_SOCKET_NAME, 0o600))
+            await doors.enter_async_context(on_socket(admin_app(commands), folder / ADMIN_SOCKET_NAME, 0o600))
             if listen:
-                await doors.enter_async_context(on_port(port_app(driver, driver.sidecar.metrics), *listen))
+                await doors.enter_async_context(on_port(port_app(commands, driver.sidecar.metrics), *listen))
             log.info("protecting %s as %s in %s", ", ".join(state.scope.paths), name, store.url)
             await driver.supervise()

@@ -67,19 +67,14 @@ class Upkeep:
         added = [c for number, c in history.checkpoints.items() if number > self._pruned_after]
         if time.monotonic() - self._pruned_at > PRUNE_AT_LEAST_EVERY:
             return bool(added or history.checkpoints.keys() - self.keep(history))
-        if (
-            sum(pack.size < SMALL_PACK and pack.name in history.packs for c in added for pack in c.packs)
-            >= MAX_SMALL_PACKS
-        ):
+        small = [pack for c in added for pack in c.packs if pack.size < SMALL_PACK and pack.name in history.packs]
+        if len(small) >= MAX_SMALL_PACKS:
             return True
         return bool(added) and len(history.checkpoints.keys() - self.keep(history)) > self._sidecar.retention.last // 6
 
     async def _scrub(self) -> None:
-        checkpoints, history, now = (
-            self._sidecar.checkpoints,
-            self._sidecar.journal.history,
-            self._scrub_offset + time.monotonic(),
-        )
+        checkpoints, history = self._sidecar.checkpoints, self._sidecar.journal.history
+        now = self._scrub_offset + time.monotonic()
         after, self._scrubbed_to = self._scrubbed_to, now
         if interval := self._sidecar.policy.checkpoint.scrub_interval:
             names = [name for name in list(history.packs) if is_due(name, interval, after, now)]

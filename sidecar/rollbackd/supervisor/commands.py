@@ -1,0 +1,96 @@
+"""What the agent, a person and the operator may ask of a running sidecar."""
+
+import time
+from functools import partial
+
+from rollbackd.checkpoint.prune import preview
+from rollbackd.errors import RollbackdError
+from rollbackd.journal.lookup import find_checkpoint
+from rollbackd.protocol.calls import (
+    CheckpointCall,
+    DeferCall,
+    Message,
+    PinCall,
+    PruneAnswer,
+    PruneCall,
+    RestoreAnswer,
+    RestoreCall,
+    ResumeAnswer,
+    ResumeCall,
+)
+from rollbackd.protocol.status import CheckpointInfo, Status
+from rollbackd.recovery import manual
+from rollbackd.store.interface import StoreError
+from rollbackd.supervisor.driver import Driver
+from rollbackd.views.status import checkpoint_info
+
+
+class Commands:
+    def __init__(self, driver: Driver) -> None:
+        self.sidecar, self.journal, self.recovery = driver.sidecar, driver.journal, driver.recovery
+        self._driver = driver
+
+    def status(self) -> Status:
+        return self._driver.status()
+
+    def heartbeat(self) -> None:
+        self._driver.heartbeat()
+
+    async def checkpoint(self, call: CheckpointCall) -> CheckpointInfo:
+        if not self.recovery.prepared:
+            raise RollbackdError(
+                f"the state is not ready to be checkpointed: {self._driver.gate.obstacle or 'try again shortly'}"
+            )
+        saved = await self.sidecar.take_checkpoint(partial(manual.checkpoint, self.recovery, call.label))
+        assert saved
+        return checkpoint_info(self.journal.history, saved)
+
+    async def defer(self, call: DeferCall) -> Message:
+        seconds = self.sidecar.policy.checkpoint.max_defer if call.seconds is None else call.seconds
+        self.sidecar.deferral.defer(seconds, time.monotonic())
+        return Message()
+
+    async def pin(self, call: PinCall) -> CheckpointInfo:
+        self._require_store()
+        return checkpoint_info(self.journal.history, await self.sidecar.work(manual.pin, self.journal, call))
+
+    async def prune(self, call: PruneCall) -> PruneAnswer:
+        self._require_store()
+        if call.dry_run:
+            return await self.sidecar.work(preview, self.journal.history, self._driver.upkeep.keep)
+        return await self._driver.upkeep.prune()
+
+    async def restore(self, call: RestoreCall) -> RestoreAnswer:
+        async with self._driver.control:
+            self._require_store()
+            history = self.journal.history
+            if call.key and call.key in history.restored_keys:
+                return RestoreAnswer(checkpoint=history.head or 0, undo=None, done=True)
+            if call.key and history.pending and history.pending.key == call.key:
+                return RestoreAnswer(checkpoint=history.pending.checkpoint or 0, undo=history.head, done=False)
+            number = find_checkpoint(history, call.checkpoint).number
+            try:
+                if not self._driver.running:
+                    return await self.sidecar.work(manual.restore, self.recovery, number, call.key)
+                # A working agent is not stopped for a checkpoint that cannot be restored.
+                await self.sidecar.work(self.sidecar.checkpoints.verify, number, beside_disk=True)
+                return await self._driver.restore_running(number, call.key)
+            finally:
+                self._driver.wake.set()
+
+    async def resume(self, call: ResumeCall) -> ResumeAnswer:
+        async with self._driver.control:
+            self._require_store()
+            try:
+                return await self.sidecar.work(manual.resume, self.recovery, call.keep_disk, self._driver.running)
+            finally:
+                self._driver.wake.set()
+
+    def _require_store(self) -> None:
+        if self._driver.stopping or self.sidecar.store_error or not self.journal.claimed:
+            why = (
+                "it is stopping"
+                if self._driver.stopping
+                else self.sidecar.store_error or self._driver.gate.obstacle or "it is starting"
+            )
+            raise StoreError(f"the sidecar cannot do that yet: {why}")
