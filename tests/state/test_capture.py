@@ -207,3 +207,22 @@ def test_s11_a_moving_database_with_its_own_collation_is_copied_within_our_bound
         else:
             assert checkpoints.save("periodic").files == 1
     assert sorted(path.name for path in root.parent.iterdir()) == ["root", "store"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda root: write(root, {"folder/new": ""}),
+        lambda root: write(root, {"folder/file": "2"}),
+        lambda root: (root / "folder/file").unlink(),
+        lambda root: (root / "folder/file").chmod(0o700),
+        lambda root: ((root / "link").unlink(), (root / "link").symlink_to("elsewhere")),
+    ],
+)
+def test_the_first_change_after_an_idle_spell_is_seen(root, store, change):
+    write(root, {"folder/file": "1"})
+    (root / "link").symlink_to("folder")
+    checkpoints = checkpoints_of(root, store)
+    assert [checkpoints.save("periodic").number for _ in range(4)] == [1] * 4
+    change(root)
+    assert checkpoints.save("periodic").number == 2

@@ -16,7 +16,7 @@ from rollbackd.checkpoint.state import State
 from rollbackd.checkpoint.threads import Progress
 from rollbackd.checkpoint.tree import Entry, Tree, store_tree
 from rollbackd.checkpoint.volume import Volume
-from rollbackd.checkpoint.walk import Look, look_at
+from rollbackd.checkpoint.walk import Look, look_again, look_at
 from rollbackd.protocol.calls import Consistency
 
 ROUNDS = 3
@@ -52,7 +52,7 @@ class Capturer:
         self._paused_round = PausedRound(state, pieces, scratch, max_pause) if max_pause else None
         self._contents = Contents()
         self._reread_at = 0.0
-        self._repeatable = False
+        self._repeatable = self._idle = False
 
     def forget(self) -> None:
         """Makes the next capture read every byte, and store again whatever the store has lost."""
@@ -70,14 +70,16 @@ class Capturer:
         return self.last
 
     def _capture(self, thoroughly: bool) -> Capture:
-        began, looks, contents = time.time(), look_at(self._state), self._contents
-        if not contents.doubt(thoroughly) and self.last and self._repeatable and looks == self.last.looks:
-            return replace(self.last, began=began, ended=time.time(), looks=looks)
+        began, contents, last = time.time(), self._contents, self.last if self._repeatable else None
+        looks = look_again(self._state, last.looks) if last and self._idle and not thoroughly else look_at(self._state)
+        self._idle = bool(last and looks == last.looks)
+        if not contents.doubt(thoroughly) and last and self._idle:
+            return replace(last, began=began, ended=time.time(), looks=looks)
         self._repeatable = False
         agent = self.agent if self._paused_round else None
         for _ in range(ROUNDS - bool(agent)):
             all_read = self._read_changed(looks)
-            before, looking, looks = looks, time.monotonic(), look_at(self._state)
+            before, looking, looks = looks, time.monotonic(), look_again(self._state, looks)
             if all_read and looks == before:
                 self._repeatable = True
                 return self._finish(began, time.time(), looks, contents.settled(looks.values()), "instant", 0)

@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 from dataclasses import dataclass, field
+from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -61,6 +62,26 @@ class Look:
 
 def look_at(state: State) -> dict[Volume, Look]:
     return {volume: _Walk(volume, state.scope).run() for volume in state.volumes}
+
+
+def look_again(state: State, looks: dict[Volume, Look]) -> dict[Volume, Look]:
+    """The same as `look_at`, but quicker where nothing has moved since `looks`, which must be a tick old."""
+    return {v: look if _is_still(v, look) else _Walk(v, state.scope).run() for v, look in looks.items()}
+
+
+def _is_still(volume: Volume, look: Look) -> bool:
+    """Lists no folder, since one whose stamp is the same has the same names. Only a local disk is trusted with that."""
+    if not look.folders or os.major(look.folders[volume.path].device) == 0:
+        return False
+    start, lstat = len(volume.path) + 1, os.lstat
+    try:
+        with volume.folder(volume.path) as root:
+            for path, stamp in chain(look.folders.items(), look.files.items()):
+                if _fields(lstat(path[start:] or ".", dir_fd=root)) != stamp:
+                    return False
+    except OSError:
+        return False
+    return True
 
 
 def is_empty(volume: Volume, scope: Scope) -> bool:
