@@ -86,6 +86,8 @@ class PodConfig(Message):
     policy: Policy
     mounts: tuple[Mount, ...]
     public_key: str
+    container_hash: str = ""
+    """A hash of the agent's whole container, resources included. A change to it ends a hold."""
     template: str | None = None
     """The ControllerRevision or ReplicaSet that the pod was made from, which a revert goes back to."""
     made_for: str | None = None
@@ -111,6 +113,10 @@ class Exit(Message):
     oom: bool = False
     time: float
     """When it ended, in seconds since the epoch."""
+    started: float | None = None
+    """When that run began."""
+    message: str = ""
+    """The container's termination message, which may quote the agent's output."""
 
 
 class Report(Message):
