@@ -92,6 +92,9 @@ class Child:
         finally:
             self._ending_with_agent.discard(execution)
 
+    async def recent_stderr(self, seconds: float) -> str:
+        return ""
+
     async def load(self) -> Load | None:
         return self._life.group.load() if self._life else None
 

@@ -135,6 +135,9 @@ class Launcher:
         files = [file for file in streams if file is not None]
         return await self._ask(timeout + ANSWER_TIMEOUT, wire.parse_ran, "run", *words, files=files) or Ran("cancelled")
 
+    async def recent_stderr(self, seconds: float) -> str:
+        return ""
+
     async def load(self) -> Load | None:
         return await self._ask(ANSWER_TIMEOUT, wire.parse_load, "load")
 

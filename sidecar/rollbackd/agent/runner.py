@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, Protocol
 from rollbackd.policy.recover import Fallback
 
 MAX_OUTPUT = 1024
+MAX_STDERR = 16 * 1024
 UNRUNNABLE_CODE = 127
 
 
@@ -103,6 +104,10 @@ class Runner(Executor, Protocol):
 
     async def stop(self, grace: float = 0) -> None:
         """SIGTERM if there is a grace, then SIGKILL. On return, none of the agent's processes is left."""
+
+    async def recent_stderr(self, seconds: float) -> str:
+        """The last `MAX_STDERR` bytes that this run wrote to stderr within `seconds` of its end, or of now if it
+        still runs. Call it before `stop`. Where stdout goes to the same place, it is included."""
 
     async def load(self) -> Load | None:
         """None if there is no telling."""
