@@ -17,6 +17,7 @@ from rollbackd.protocol.pod import (
     Mount,
     PodConfig,
 )
+from rollbackd_operator.admission.container_hash import container_hash_of
 from rollbackd_operator.admission.earlier import TAKEN_VARIABLE, is_second_call, origin_of, without, without_sidecar
 from rollbackd_operator.admission.launcher import plan_in_place, take_over
 from rollbackd_operator.admission.mesh import in_starting_order
@@ -104,9 +105,11 @@ def _config(
     mounts = state_mounts(spec, agent, policy.state.paths)
     if in_place and _init_containers_on(mounts, spec):
         in_place = in_place.model_copy(update={"has_init": True})
+    revision = revision_of(agent | {"env": without(agent["env"], *_agent_variables(policy))}, policy)
     return PodConfig(
         name=identity.name,
-        revision=revision_of(agent | {"env": without(agent["env"], *_agent_variables(policy))}, policy),
+        revision=revision,
+        container_hash=container_hash_of(agent, spec, revision),
         template=identity.template,
         made_for=identity.made_for,
         policy=policy,

@@ -1,0 +1,88 @@
+"""A hash of the agent's whole container, by which a sidecar sees that someone has changed it.
+
+The webhook sees a pod that Kubernetes has filled in with defaults. `rollbackd inject` sees a manifest as a person wrote
+it, and the doctor sees a stored template. All three must get the same hash, so the container is normalised first.
+"""
+
+import re
+from decimal import Decimal
+from math import ceil
+
+from rollbackd_operator.admission.refusal import OUR_VOLUMES
+from rollbackd_operator.injection import short_hash
+from rollbackd_operator.kube.objects import Object
+
+_IN_THE_REVISION = ("image", "command", "args", "env", "envFrom")
+# Injection may set this field, and afterwards nothing tells whether the user had. It does not affect how the agent runs.
+_IGNORED = ("terminationMessagePolicy",)
+_TOKEN_VOLUME = re.compile(r"kube-api-access-[a-z0-9]{5}")
+"""The service account's token, which Kubernetes mounts under a different name in every pod."""
+
+_DEFAULTS = {
+    "terminationMessagePath": "/dev/termination-log",
+    "stdin": False,
+    "stdinOnce": False,
+    "tty": False,
+    "readOnly": False,
+    "protocol": "TCP",
+    "hostPort": 0,
+    "initialDelaySeconds": 0,
+    "timeoutSeconds": 1,
+    "periodSeconds": 10,
+    "successThreshold": 1,
+    "failureThreshold": 3,
+    "scheme": "HTTP",
+    "path": "/",
+}
+_QUANTITY = re.compile(r"(\+?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)([numkMGTPE]|[KMGTPE]i|)")
+_MULTIPLIERS = {
+    **{unit: Decimal(1000) ** power for power, unit in enumerate(("n", "u", "m", "", *"kMGTPE"), start=-3)},
+    **{f"{unit}i": Decimal(1024) ** power for power, unit in enumerate("KMGTPE", start=1)},
+}
+
+
+def container_hash_of(agent: Object, spec: Object, revision: str) -> str:
+    """`agent` is a container of the pod `spec`. Its `revision` already covers the image, command and environment."""
+    container = {field: value for field, value in agent.items() if field not in (*_IN_THE_REVISION, *_IGNORED)}
+    container["imagePullPolicy"] = agent.get("imagePullPolicy") or _default_pull_policy(agent.get("image", ""))
+    container["resources"] = _resources(agent.get("resources", {}))
+    container["volumeMounts"] = [mount for mount in agent.get("volumeMounts", ()) if _is_users_mount(mount)]
+    container["resizePolicy"] = [
+        each for each in agent.get("resizePolicy", ()) if each.get("restartPolicy") != "NotRequired"
+    ]
+    if spec.get("hostNetwork"):
+        # Here a hostPort can only equal its containerPort, and Kubernetes fills it in.
+        container["ports"] = [port | {"hostPort": 0} for port in agent.get("ports", ())]
+    return short_hash([revision, _without_defaults(container)])
+
+
+def _is_users_mount(mount: Object) -> bool:
+    return mount["name"] not in OUR_VOLUMES and not _TOKEN_VOLUME.fullmatch(mount["name"])
+
+
+def _default_pull_policy(image: str) -> str:
+    name, _, digest = image.partition("@")
+    tag = name.rpartition("/")[2].partition(":")[2]
+    return "Always" if tag == "latest" or not (tag or digest) else "IfNotPresent"
+
+
+def _resources(resources: Object) -> Object:
+    """In a pod, though not in a template, a missing request is set to its limit."""
+    limits = {name: _thousandths(amount) for name, amount in resources.get("limits", {}).items()}
+    requests = {name: _thousandths(amount) for name, amount in resources.get("requests", {}).items()}
+    return resources | {"limits": limits, "requests": limits | requests}
+
+
+def _thousandths(quantity: object) -> int | str:
+    """Kubernetes rewrites 0.5 as 500m and 1024Mi as 1Gi. What is no quantity is left for the API server to refuse."""
+    found = _QUANTITY.fullmatch(str(quantity))
+    return ceil(Decimal(found[1]) * _MULTIPLIERS[found[2]] * 1000) if found else str(quantity)
+
+
+def _without_defaults(value: object) -> object:
+    if isinstance(value, list):
+        return [_without_defaults(item) for item in value]
+    if isinstance(value, dict):
+        fields = {field: _without_defaults(item) for field, item in value.items()}
+        return {field: item for field, item in fields.items() if item not in (None, "", [], {}, _DEFAULTS.get(field))}
+    return value
