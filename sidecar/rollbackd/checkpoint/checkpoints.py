@@ -5,19 +5,22 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
-from rollbackd.checkpoint.blobs import BlobReader
+from rollbackd.checkpoint.blobs import Blob, BlobReader
 from rollbackd.checkpoint.capture import Capture
 from rollbackd.checkpoint.dumps import dump_in, file_name
 from rollbackd.checkpoint.errors import Damaged, ExternalError, StateError, Unwanted
+from rollbackd.checkpoint.fingerprint import fingerprint_of
 from rollbackd.checkpoint.keeper import Keeper
 from rollbackd.checkpoint.mounted_again import keep_inodes
+from rollbackd.checkpoint.plan import changed_files
 from rollbackd.checkpoint.restore import carry_out
 from rollbackd.checkpoint.rewinding import Rewind
 from rollbackd.checkpoint.scope import OWN_FOLDER
 from rollbackd.checkpoint.staging import fetch_whole
-from rollbackd.checkpoint.torn import SUFFIXES, torn_files
-from rollbackd.checkpoint.tree import Entry, read_tree
+from rollbackd.checkpoint.torn import SUFFIXES, cut_short_documents, is_document, torn_files
+from rollbackd.checkpoint.tree import Entry, Tree, read_tree
 from rollbackd.checkpoint.volume import Volume
 from rollbackd.checkpoint.walk import is_empty
 from rollbackd.journal.records import Checkpoint, Restore
@@ -71,7 +74,7 @@ class Checkpoints(Keeper):
             self._keep_dumps(kind)
         ended, head = kind in ("failed", "final"), self._head_record
         for wait in (*(() if ended or captured else TORN_RETRIES), None):
-            torn = self._torn(capture := self.capture(ended, captured))
+            torn = self._torn(capture := self.capture(ended, captured), ended)
             if wait is None or torn.items() <= (head.torn.items() if head else set()):
                 break
             time.sleep(wait)
@@ -80,7 +83,7 @@ class Checkpoints(Keeper):
         if not wanted(capture):
             raise Unwanted
         for path in torn.keys() - (head.torn.keys() if head else set()):
-            log.warning("%r is not whole JSON. No checkpoint becomes good until it is mended or excluded.", path)
+            log.warning("%r is not whole JSON, so this checkpoint cannot become good.", path)
         return self.commit(capture, kind, label, torn=torn)
 
     def save_aside(self, kind: Kind) -> None:
@@ -110,6 +113,23 @@ class Checkpoints(Keeper):
             except OSError as error:  # another container may have changed the folder meanwhile
                 raise StateError.at("unmark", f"{volume.path}/{OWN_FOLDER}", error) from None
 
+    def cut_short(self, checkpoint: Checkpoint) -> list[str]:
+        """Those of its torn `.json` documents that were cut short, as opposed to complete but malformed."""
+        if not any(map(is_document, checkpoint.torn)):
+            return []
+        return self._mended(checkpoint.number, lambda: cut_short_documents(checkpoint, self.pieces))
+
+    def fingerprint(self) -> object:
+        """A value that changes when the agent changes anything that a checkpoint would store. It needs no store."""
+        return fingerprint_of(self.state)
+
+    def paths_changed_by(self, number: int) -> list[str]:
+        """The files that restoring that checkpoint over head would change, remove or bring back."""
+        target, head = self.tree(number), self.journal.history.head
+        current = self.tree(head) if head else Tree(self.state.scope, {})
+        # A restore follows today's patterns, which head may be older than.
+        return changed_files(replace(current, scope=self.state.scope), target, self.state.volumes)
+
     def _keep_dumps(self, kind: Kind) -> None:
         """Until the load, or the first look at what is outside, the state there is what head's dumps say."""
         if kind == "requested":
@@ -125,18 +145,22 @@ class Checkpoints(Keeper):
                 self.fetch_dumps(head.number, entries, staging)
                 self.dumps.install(entries, staging)
 
-    def _torn(self, capture: Capture) -> dict[str, str]:
+    def _torn(self, capture: Capture, ended: bool) -> dict[str, str]:
+        """`ended` says that the agent has stopped, so that other changes do not show that it went on working."""
         history, head = self.journal.history, self._head_record
+
+        def was_torn(path: str, blob: Blob) -> bool:
+            return any(earlier.torn.get(path) == blob.digest.hex() for earlier in history.lineage(history.head))
+
         if not any(path.endswith(SUFFIXES) for path in capture.files):
             return {}
         with suppress(Damaged):  # the next capture mends it
             if head and not (self._head and self._head[0] == head.sha256):
                 paths = self.state.scope.paths
                 self._head = head.sha256, read_tree(BlobReader(self.pieces), head.sha256, paths, like=capture.tree)
-            # A file that the agent has started from and gone on working with is as it should be.
-            started_from = history.checkpoints.get(history.started_from or 0)
-            inherited = dict(head.torn.items() - (started_from.torn.items() if started_from else ())) if head else {}
-            return torn_files(capture, self._head[1] if head and self._head else None, inherited, self.pieces)
+            # A file that stays the same while the agent works is as it should be.
+            inherited = head.torn if head and (ended or capture.sha256 == head.sha256) else {}
+            return torn_files(capture, self._head[1] if head and self._head else None, inherited, was_torn, self.pieces)
         return {}
 
     def _restore(self, number: int, volumes: Sequence[Volume]) -> None:

@@ -1,5 +1,6 @@
 """What a restore must change on one volume. No I/O."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from rollbackd.checkpoint.blobs import PIECE_SIZE
@@ -49,6 +50,17 @@ def rewound(tree: Tree, other: Tree, volume: Volume) -> dict[str, Entry]:
         for path, entry in tree.entries.items()
         if volume.holds(path) and all(tree.role(path, scope) == "stored" for scope in scopes)
     }
+
+
+def changed_files(current: Tree, target: Tree, volumes: Sequence[Volume]) -> list[str]:
+    """The files and symlinks that a restore would add, remove, or give another content or mode."""
+
+    def files(tree: Tree, other: Tree) -> set[tuple[str, Entry]]:
+        entries = (item for volume in volumes for item in rewound(tree, other, volume).items())
+        return {(path, entry._replace(uid=0, gid=0, mtime=0)) for path, entry in entries if entry.type != "folder"}
+
+    current, target = narrowed(current, target)
+    return sorted({path for path, _ in files(current, target) ^ files(target, current)})
 
 
 def preserved(tree: Tree, today: Tree, volume: Volume) -> dict[str, Entry]:

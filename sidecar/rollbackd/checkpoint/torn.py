@@ -1,42 +1,83 @@
 """Finds the JSON and JSON Lines files that a capture caught in the middle of a write. Their bytes are never altered."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from rollbackd.checkpoint.blobs import HASH_SIZE, Blob, BlobReader, cut
+from rollbackd.checkpoint.browsing import Browser
 from rollbackd.checkpoint.capture import Capture
 from rollbackd.checkpoint.contents import RECENT
+from rollbackd.checkpoint.json_prefix import is_cut_short
 from rollbackd.checkpoint.pieces import Pieces
 from rollbackd.checkpoint.threads import batches
 from rollbackd.checkpoint.tree import Tree
+from rollbackd.journal.records import Checkpoint
 
 JSON_LINES = (".jsonl", ".ndjson")
 SUFFIXES = (".json", *JSON_LINES)
 MAX_PARSED = 4 << 20  # of a longer file or line, only the last character is looked at
 _BATCH = 16 << 20
 
+WasTorn = Callable[[str, Blob], bool]
+"""Whether an earlier checkpoint marked that path as torn when it had that content."""
 
-def torn_files(capture: Capture, head: Tree | None, torn_in_head: dict[str, str], pieces: Pieces) -> dict[str, str]:
-    """The hash of each torn file, by path."""
+
+class _Rewrite(NamedTuple):
+    before: Blob
+    now: Blob
+
+
+def is_document(path: str) -> bool:
+    """Whether the file holds one JSON document, as opposed to JSON Lines."""
+    return path.endswith(".json")
+
+
+def torn_files(
+    capture: Capture, head: Tree | None, inherited: dict[str, str], was_torn: WasTorn, pieces: Pieces
+) -> dict[str, str]:
+    """The hash of each torn file, by path. A file that is as it was in head is torn only if it is `inherited`."""
     torn: dict[str, Blob] = {}
-    documents: dict[str, tuple[Blob, Blob]] = {}
+    documents: dict[str, _Rewrite] = {}
     for path in (path for path in capture.files if path.endswith(SUFFIXES)):
         stamp, (blob, leaves) = capture.files[path]
         before = head.entries.get(path) if head else None
         if before and before.blob == blob:
-            torn |= {path: blob} if path in torn_in_head else {}
-        elif not path.endswith(JSON_LINES):
-            documents |= {path: (blob, before.blob)} if before and before.type == "file" else {}
+            if path in inherited:
+                torn[path] = blob
+            elif is_document(path) and before.mtime != stamp.mtime:  # a writer can be caught at the same point twice
+                documents[path] = _Rewrite(blob, blob)
+        elif is_document(path):
+            if before and before.type == "file":
+                documents[path] = _Rewrite(before.blob, blob)
         # With no head to compare with, an old file is as its writer left it.
         elif (head or capture.began - stamp.mtime / 1e9 < RECENT) and _ends_in_half_a_line(pieces, leaves):
             torn[path] = blob
-    broken = set(_unparsed(pieces, [now for now, _ in documents.values()]))
-    suspects = {path: blobs for path, blobs in documents.items() if blobs[0] in broken}
-    never_parsed = set(_unparsed(pieces, [before for _, before in suspects.values()]))
-    torn |= {
-        path: now for path, (now, before) in suspects.items() if path in torn_in_head or before not in never_parsed
-    }
+    torn |= _torn_documents(documents, was_torn, pieces)
     return {path: blob.digest.hex() for path, blob in torn.items()}
+
+
+def cut_short_documents(checkpoint: Checkpoint, pieces: Pieces) -> list[str]:
+    """Those of the checkpoint's torn documents that are empty, or the beginning of a JSON document."""
+    browser = Browser(pieces, checkpoint.sha256)
+    entries = {path: browser.entry(path) for path in sorted(checkpoint.torn) if is_document(path)}
+    return [path for path, entry in entries.items() if entry and is_cut_short(browser.stream(entry.blob))]
+
+
+def _torn_documents(documents: dict[str, _Rewrite], was_torn: WasTorn, pieces: Pieces) -> dict[str, Blob]:
+    """Those that have stopped parsing, and those that were torn by being cut short and are cut short again."""
+
+    def is_cut_short_again(path: str, rewrite: _Rewrite) -> bool:
+        return was_torn(path, rewrite.before) and all(is_cut_short(BlobReader(pieces).stream(b)) for b in set(rewrite))
+
+    broken = set(_unparsed(pieces, [rewrite.now for rewrite in documents.values()]))
+    suspects = {path: rewrite for path, rewrite in documents.items() if rewrite.now in broken}
+    broken_before = set(_unparsed(pieces, [rewrite.before for rewrite in suspects.values()]))
+    return {
+        path: rewrite.now
+        for path, rewrite in suspects.items()
+        if rewrite.before not in broken_before or is_cut_short_again(path, rewrite)
+    }
 
 
 def _parses(text: bytes) -> bool:
