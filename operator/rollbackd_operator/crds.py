@@ -124,7 +124,10 @@ def _rollback() -> Object:
         name=_field("string"),
         summary=_field("string"),
         startsAt=_time(),
-        lookbackSeconds=_field("integer", "How long before that its cause may have begun.") | {"minimum": 0},
+        lookbackSeconds=_field(
+            "integer", "How long before that its cause may have begun. If unset, the Rollback fails."
+        )
+        | {"minimum": 0},
     )
     spec = _object(
         agent=_field("string", "The name of an AgentState in this namespace, its agent or its pod.") | {"minLength": 1},

@@ -99,7 +99,7 @@ async def test_alerts_for_many_agents_open_the_breaker_before_the_first_is_passe
         await cluster.shows("support", POLICIES, agents=3)
         now = timestamp(datetime.now(UTC))
         for index in range(3):
-            spec = {"agent": f"support-{index}", "alert": {"name": "Errors", "startsAt": now}}
+            spec = {"agent": f"support-{index}", "alert": {"name": "Errors", "startsAt": now, "lookbackSeconds": 60}}
             metadata = world.metadata(f"alert-{index}", creationTimestamp=now)
             cluster.put(ROLLBACKS, {"apiVersion": "v", "kind": "Rollback", "metadata": metadata, "spec": spec})
         await eventually(lambda: len(cluster.alerts) >= 3)

@@ -13,14 +13,15 @@ from hypothesis import strategies as st
 from rollbackd.errors import UsageError
 from rollbackd_operator.alerts.notification import rollback_for
 from rollbackd_operator.alerts.receiver import routes
-from rollbackd_operator.kube.objects import PODS, ROLLBACKS, timestamp
+from rollbackd_operator.kube.objects import EVENTS, PODS, ROLLBACKS, timestamp
 from tests.operator_unit import world
 from tests.operator_unit.sidecars import Cluster
 from tests.operator_unit.world import eventually
 
 TOKEN = "a-token-that-is-long-enough"
 LABELS = {"alertname": "Errors", "namespace": "team", "pod": "support-0"}
-FIRING = {"status": "firing", "labels": LABELS, "annotations": {}, "startsAt": "2026-03-02T10:15:04.123456789Z"}
+LOOKBACK = {"rollbackd_lookback": "3m"}
+FIRING = {"status": "firing", "labels": LABELS, "annotations": LOOKBACK, "startsAt": "2026-03-02T10:15:04.123456789Z"}
 
 
 @asynccontextmanager
@@ -46,7 +47,8 @@ async def test_only_the_first_notification_of_a_firing_makes_a_rollback(tmp_path
     async with receiver(cluster, tmp_path) as send:
         assert await send(FIRING | {"status": "resolved"}, ours) == (200, ["ignored", "ignored"])
         assert await send(FIRING) == (200, ["accepted"])
-        reworded = FIRING | {"annotations": {"summary": "now 40%"}, "startsAt": "2026-03-02T11:15:04.123456+01:00"}
+        notes = LOOKBACK | {"summary": "now 40%"}
+        reworded = FIRING | {"annotations": notes, "startsAt": "2026-03-02T11:15:04.123456+01:00"}
         assert await send(FIRING, reworded) == (200, ["repeated", "repeated"])
         assert len(cluster.all(ROLLBACKS)) == 1
         assert await send(FIRING | {"startsAt": "2026-03-02T12:00:00Z"}) == (200, ["accepted"])
@@ -81,6 +83,24 @@ async def test_a_malformed_alert_is_refused_by_field_and_the_one_beside_it_is_ta
     async with receiver(cluster, tmp_path) as send:
         status, error = await send(FIRING | wrong, FIRING)
     assert (status, error.partition(":")[0], len(cluster.all(ROLLBACKS))) == (400, f"alerts.0.{field}", 1)
+
+
+@pytest.mark.parametrize("annotations", [None, {}, {"summary": "30% fail"}])
+async def test_an_alert_with_no_lookback_is_refused_each_time_until_its_rule_has_one(tmp_path, caplog, annotations):
+    cluster = Cluster()
+    async with receiver(cluster, tmp_path) as send:
+        for _ in range(2):
+            status, error = await send(FIRING | {"annotations": annotations})
+            assert (status, error.partition(":")[0]) == (400, "alerts.0.annotations.rollbackd_lookback")
+        assert "Add the annotation rollbackd_lookback to the rule Errors" in caplog.text
+        assert await send(FIRING) == (200, ["accepted"])
+    assert [each["spec"]["alert"].get("lookbackSeconds") for each in cluster.all(ROLLBACKS)] == [None, 180]
+
+
+@pytest.mark.parametrize(("written", "seconds"), [("0", 0), ("0s", 0), ("400ms", 1), ("1m30s", 90)])
+def test_a_lookback_may_be_zero_and_is_never_rounded_down(written, seconds):
+    rollback = rollback_for(FIRING | {"annotations": {"rollbackd_lookback": written}})
+    assert rollback["spec"]["alert"]["lookbackSeconds"] == seconds
 
 
 async def test_a_body_that_is_no_notification_is_refused_and_a_failed_write_is_to_be_sent_again(tmp_path):
@@ -136,6 +156,20 @@ async def test_an_alert_for_a_pod_follows_its_agent_to_the_next_pod():
     who = {"who": "someone whom the webhook did not see", "identity": "unknown"}
     call["request"] = {"what": f"alert Errors (Rollback team/{name})", "why": "Errors: 30% fail"} | who
     assert all(asked == call for _, asked, _ in cluster.alerts)
+
+
+async def test_a_rollback_for_an_alert_with_no_lookback_fails_with_advice_and_never_reaches_the_sidecar():
+    cluster = Cluster()
+    cluster.add_pod()
+    name = add_alert(cluster, annotations={})
+    async with cluster.operator():
+        await cluster.shows(name, ROLLBACKS, phase="Failed")
+    message = cluster.get(ROLLBACKS, name)["status"]["message"]
+    assert "Add the annotation rollbackd_lookback to the rule Errors" in message
+    assert message.endswith("'rollbackd_lookback: 8m'.")
+    [event] = [each for each in cluster.all(EVENTS) if each["involvedObject"]["name"] == name]
+    assert (event["type"], event["message"]) == ("Warning", message)
+    assert cluster.alerts == []
 
 
 async def test_a_finished_alerts_rollback_is_deleted_after_a_week_and_a_persons_never():

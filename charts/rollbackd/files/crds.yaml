@@ -1245,7 +1245,7 @@ spec:
                     format: date-time
                   lookbackSeconds:
                     type: integer
-                    description: How long before that its cause may have begun.
+                    description: How long before that its cause may have begun. If unset, the Rollback fails.
                     minimum: 0
                 required:
                 - name

@@ -15,6 +15,7 @@ from rollbackd_operator.agents.fleet import Fleet
 from rollbackd_operator.agents.link import Link, speaker
 from rollbackd_operator.agents.links import Links
 from rollbackd_operator.agents.report import has_ended, is_terminating
+from rollbackd_operator.alerts.notification import missing_lookback
 from rollbackd_operator.creator import creator_of
 from rollbackd_operator.injection import REPLACEABLE
 from rollbackd_operator.kube.client import Kube
@@ -61,6 +62,8 @@ class Rollbacks:
             # Left pending, it would roll back whichever agent took that name, however much later.
             message = f"This namespace has no agent {rollback['spec']['agent']}. See kubectl get agentstates."
             return {"phase": "Failed", "message": message}
+        if refusal := missing_lookback(rollback):
+            return {"phase": "Failed", "message": refusal}
         if ahead := self._ahead_of(rollback, agent):
             return {"message": f"Waiting for Rollback {ahead}."}
         link = speaker(self.links.of(agent))
@@ -87,7 +90,7 @@ class Rollbacks:
         alert = rollback["spec"]["alert"]
         fired = datetime.fromisoformat(alert["startsAt"]).timestamp()
         detail = ": ".join(filter(None, (alert["name"], alert.get("summary"))))
-        onset = fired - alert.get("lookbackSeconds", 0)
+        onset = fired - alert["lookbackSeconds"]
         call = AlertCall(key=rollback["metadata"]["name"], detail=detail, fired=fired, onset=onset)
         asking = with_request(call, self._request(rollback, f"alert {alert['name']}", detail))
         answer = await self.commands.post(link.pod, "/v1/alert", asking, AlertAnswer, RESTORE_TIMEOUT)

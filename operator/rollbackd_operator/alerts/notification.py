@@ -1,5 +1,6 @@
 """What Alertmanager sends, and the Rollback that one alert asks for. No I/O."""
 
+import math
 import re
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -30,7 +31,7 @@ class _Heading(BaseModel):
 
 class _Annotations(BaseModel):
     summary: str = ""
-    rollbackd_lookback: Duration = Field(0, le=7 * 86400)
+    rollbackd_lookback: Duration | None = Field(None, le=7 * 86400)
 
 
 class _Alert(Message):
@@ -58,13 +59,36 @@ def rollback_for(alert: object) -> Object | None:
         raise UsageError(f"{_first(error)}. Correct the alert's rule, or its sender.") from None
     namespace, agent = _addressee(labels)
     notes, fired = details.annotations or _Annotations(), details.starts_at.astimezone(UTC).isoformat()
-    about = {"name": one_line(name, 200), "summary": one_line(notes.summary, 300), "startsAt": fired}
+    about: Object = {"name": one_line(name, 200), "summary": one_line(notes.summary, 300), "startsAt": fired}
+    identity: list[object] = [labels, fired]
+    if notes.rollbackd_lookback is None:
+        # This Rollback will be refused. It gets another name, so that the same firing counts once its rule is fixed.
+        identity.append("no lookback")
+    else:
+        about["lookbackSeconds"] = math.ceil(notes.rollbackd_lookback)
     return {
         "apiVersion": API_VERSION,
         "kind": "Rollback",
-        "metadata": {"namespace": namespace, "name": f"alert-{short_hash([labels, fired])}"},
-        "spec": {"agent": agent, "alert": about | {"lookbackSeconds": round(notes.rollbackd_lookback)}},
+        "metadata": {"namespace": namespace, "name": f"alert-{short_hash(identity)}"},
+        "spec": {"agent": agent, "alert": about},
     }
+
+
+def missing_lookback(rollback: Object) -> str | None:
+    """Why this Rollback is refused, if it is for an alert that does not say how far back to go.
+
+    Prometheus sends the time at which an alert began to fire, and not its rule's `for`. No default is safe: a short one
+    restores a checkpoint that already holds the cause, and a long one discards good work.
+    """
+    alert = rollback["spec"].get("alert")
+    if alert is None or "lookbackSeconds" in alert:
+        return None
+    return (
+        "Nothing was rolled back, because the alert says when it fired but not when its condition began. "
+        f"Add the annotation rollbackd_lookback to the rule {alert['name']}: its 'for', plus the longest range in its "
+        "expression, plus a scrape and an evaluation interval. For 'for: 5m' over a [2m] range, with intervals of 30s, "
+        "write 'rollbackd_lookback: 8m'."
+    )
 
 
 def _addressee(labels: dict[str, str]) -> tuple[str, str]:

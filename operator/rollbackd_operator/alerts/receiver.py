@@ -8,9 +8,9 @@ from aiohttp import web
 from prometheus_client import Counter
 
 from rollbackd.errors import UsageError
-from rollbackd_operator.alerts.notification import alerts_in, rollback_for
+from rollbackd_operator.alerts.notification import alerts_in, missing_lookback, rollback_for
 from rollbackd_operator.kube.client import ApiError, Kube
-from rollbackd_operator.kube.objects import ROLLBACKS, key_of
+from rollbackd_operator.kube.objects import ROLLBACKS, Object, key_of
 from rollbackd_operator.settings import Settings
 
 MIN_TOKEN_LENGTH = 16
@@ -52,17 +52,29 @@ async def _take(kube: Kube, alert: object) -> tuple[str, str | None]:
     try:
         if (rollback := rollback_for(alert)) is None:
             return "ignored", None
-        await kube.create(ROLLBACKS, rollback)
+        is_new = await _create(kube, rollback)
     except UsageError as error:
         return "refused", str(error)
     except ApiError as error:
-        if error.code == 409:
-            return "repeated", None
         if error.code == 404:
             return "refused", "labels.namespace: there is no such namespace. Correct the alert's rule."
         return "failed", f"labels: its Rollback could not be created: {error}."
+    # Its Rollback is created all the same, so that the agent's owners see the refusal in their own namespace.
+    if refusal := missing_lookback(rollback):
+        return "refused", f"annotations.rollbackd_lookback: it is missing. {refusal}"
+    return "accepted" if is_new else "repeated", None
+
+
+async def _create(kube: Kube, rollback: Object) -> bool:
+    """Returns False if an earlier notification has already created it."""
+    try:
+        await kube.create(ROLLBACKS, rollback)
+    except ApiError as error:
+        if error.code == 409:
+            return False
+        raise
     log.info("created Rollback %s/%s for alert %s", *key_of(rollback), rollback["spec"]["alert"]["name"])
-    return "accepted", None
+    return True
 
 
 def _check_token(settings: Settings, request: web.Request) -> web.Response | None:
