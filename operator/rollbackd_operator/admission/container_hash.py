@@ -13,7 +13,7 @@ from rollbackd_operator.injection import short_hash
 from rollbackd_operator.kube.objects import Object
 
 _IN_THE_REVISION = ("image", "command", "args", "env", "envFrom")
-# Injection may set this field, and afterwards nothing tells whether the user had. It does not affect how the agent runs.
+# Injection may set this field, and afterwards nothing tells whether the user had. The agent runs the same either way.
 _IGNORED = ("terminationMessagePolicy",)
 _TOKEN_VOLUME = re.compile(r"kube-api-access-[a-z0-9]{5}")
 """The service account's token, which Kubernetes mounts under a different name in every pod."""
