@@ -22,7 +22,7 @@ def test_the_doctor_sees_a_workload_through_opting_in(cluster, new_agent):
     agent.start()
 
     problems, printed = doctor("--state", "/data")
-    assert list(problems) == ["emptyDir"]
+    assert list(problems) == ["emptyDir", "hangs"]
     assert "From pod rollbackd-doctor-" in printed
     assert cluster.list(PODS, AGENTS, labelSelector="rollbackd.io/component=doctor") == []
 
@@ -31,12 +31,12 @@ def test_the_doctor_sees_a_workload_through_opting_in(cluster, new_agent):
     agent.apply()
     until("the sidecar has tried the store", lambda: agent.condition("Checkpointing").get("status") == "False")
     problems, _ = doctor(code=1)
-    assert list(problems) == ["store", "network"]
+    assert list(problems) == ["hangs", "store", "network"]
     assert problems["store"].startswith("From pod patient-0: the store s3://rollbackd/agents refused the credentials")
 
     copy_secret(agent)
     agent.replace_pod()
     until("the operator has heard from the sidecar", lambda: agent.condition("Ready").get("status") == "True")
     problems, printed = doctor()
-    assert problems == {}
+    assert list(problems) == ["hangs"]
     assert "The operator reaches the sidecar of pod patient-0" in printed

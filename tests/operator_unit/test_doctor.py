@@ -10,6 +10,7 @@ from aiohttp import web
 
 from rollbackd.errors import UsageError
 from rollbackd.policy.load import parse_policy
+from rollbackd.protocol.pod import PORT
 from rollbackd_operator.admission.admit import admit_pod
 from rollbackd_operator.doctor.command import diagnose
 from rollbackd_operator.doctor.databases import check_databases
@@ -32,6 +33,7 @@ from tests.operator_unit.world import (
 
 KEYS = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "hunter2"}
 RUNNING = {"initContainerStatuses": [{"name": "rollbackd", "state": {"running": {}}}]}
+DETECT = {"heartbeatTimeout": "1m"}
 STORE_REPORT = {"about": "", "findings": [{"check": "store", "result": "ok", "message": "Sound."}], "undone": ["a key"]}
 
 
@@ -56,7 +58,7 @@ class Healthy(Outside):
         self.set_operator(ready=2)
         self.put(NAMESPACES, namespace({}))
         self.put(SECRETS, secret("store", KEYS))
-        self.put(POLICIES, policy())
+        self.put(POLICIES, policy(detect=DETECT))
         self.put(WORKLOADS["StatefulSet"], stateful_set())
         self.put(PODS, injected() | {"status": RUNNING})
         self.put(AGENT_STATES, agent_state())
@@ -129,7 +131,7 @@ def with_template(made_from):
 
 
 def edited_after_inject():
-    made_from = injected_template(manifest(), policy(), SETTINGS, "public")
+    made_from = injected_template(manifest(), policy(detect=DETECT), SETTINGS, "public")
     made_from["spec"]["containers"][0]["image"] = "agent:2"
     return made_from
 
@@ -208,7 +210,52 @@ async def test_a_fault_is_found_and_comes_with_what_to_do(api, expected):
 
 
 async def test_a_template_from_inject_that_is_up_to_date_passes(api):
-    with_template(injected_template(manifest(), policy(), SETTINGS, "public"))(api)
+    with_template(injected_template(manifest(), policy(detect=DETECT), SETTINGS, "public"))(api)
+    assert await api.problems() == []
+
+
+async def test_a_template_whose_resources_changed_after_inject_is_out_of_date(api):
+    made_from = injected_template(manifest(), policy(detect=DETECT), SETTINGS, "public")
+    made_from["spec"]["containers"][0]["resources"] = {"limits": {"memory": "2Gi"}}
+    with_template(made_from)(api)
+    [problem] = await api.problems()
+    assert "has changed since 'rollbackd inject'" in problem
+
+
+PROBE = {"tcpSocket": {"port": 8000}}
+
+
+@pytest.mark.parametrize(
+    ("spec", "container"),
+    [
+        ({}, {}),
+        ({}, {"readinessProbe": PROBE, "startupProbe": PROBE}),
+        ({}, {"livenessProbe": {"httpGet": {"path": "/healthz", "port": PORT}}}),
+        ({"detect": {"probes": [PROBE | {"name": "web", "kind": "readiness"}]}}, {}),
+    ],
+)
+async def test_with_no_heartbeat_timeout_or_liveness_probe_it_says_what_silence_costs(api, spec, container):
+    api.put(POLICIES, policy(**spec))
+    with_template(template(container=container))(api)
+    [problem] = await api.problems()
+    assert re.match(r"warning hangs: .*30 s only if.*idle.*10 minutes.*one restart.*detect\.heartbeatTimeout", problem)
+
+
+@pytest.mark.parametrize("through_inject", [False, True])
+@pytest.mark.parametrize(
+    ("spec", "container"),
+    [
+        ({}, {"command": ["run"], "livenessProbe": PROBE}),
+        ({"detect": {"probes": [PROBE | {"name": "web"}]}}, {}),
+        ({"recover": {"actions": {"hang": "ignore"}}}, {}),
+    ],
+)
+async def test_hangs_that_a_probe_covers_or_the_policy_ignores_get_no_warning(api, spec, container, through_inject):
+    made_from = template(container=container)
+    if through_inject:
+        made_from = injected_template(manifest("StatefulSet", made_from), policy(**spec), SETTINGS, "public")
+    api.put(POLICIES, policy(**spec))
+    with_template(made_from)(api)
     assert await api.problems() == []
 
 
@@ -225,7 +272,7 @@ async def test_before_opting_in_it_warns_of_an_empty_dir_and_a_database_and_trie
     assert "seems to use PostgreSQL (variable MEMORY)" in database
     assert [re.search(r"support-0:(\S+)", each)[1] for each in discarded] == ["/data", "/tmp"]
 
-    _, discarded = await api.problems("statefulset/support", {"state": {"paths": ["/data/memory"]}})
+    _, discarded = await api.problems("statefulset/support", {"state": {"paths": ["/data/memory"]}, "detect": DETECT})
     assert "has /data in an emptyDir" in discarded
     refused, *_ = await api.problems("statefulsets.apps/support", {"state": {"paths": ["/home"]}})
     assert "would be refused: the state path /home is outside every volume" in refused

@@ -23,7 +23,7 @@ def own_probes(agent: Object, policy: Policy, *, in_place: bool) -> tuple[Probe,
     return tuple(
         _probe(agent, field, policy)
         for field in PROBE_KINDS
-        if handlers & agent.get(field, {}).keys() and not _asks_the_sidecar(agent[field])
+        if handlers & agent.get(field, {}).keys() and not asks_the_sidecar(agent[field])
     )
 
 
@@ -99,7 +99,7 @@ def _headers(target: Object) -> dict[str, str]:
     return {"User-Agent": USER_AGENT} | {name: ", ".join(each) for name, each in values.items()}
 
 
-def _asks_the_sidecar(probe: Object) -> bool:
+def asks_the_sidecar(probe: Object) -> bool:
     target = probe.get("httpGet") or probe.get("tcpSocket") or {}
     return target.get("port") == PORT and not target.get("host")
 

@@ -10,6 +10,7 @@ from rollbackd_operator.admission.policies import resolve_policy, resolve_store
 from rollbackd_operator.admission.refusal import Refusal
 from rollbackd_operator.doctor.databases import check_databases, variables_of
 from rollbackd_operator.doctor.finding import Diagnosis, Finding, failure
+from rollbackd_operator.doctor.hangs import check_hangs
 from rollbackd_operator.doctor.installed import check_operator, check_webhook
 from rollbackd_operator.doctor.network import check_paths, sidecar_runs
 from rollbackd_operator.doctor.store import check_ca, check_from_own_pod, check_from_sidecar, check_secret
@@ -120,6 +121,8 @@ class _Visit:
         others = [each for each in (*spec["containers"], *beside) if each["name"] not in (agent["name"], SIDECAR)]
         findings += check_databases(title(subject.workload), await variables_of(self.cluster, agent), others, policy)
         findings += check_empty_dirs(subject, policy)
+        if policy:
+            findings += check_hangs(subject, agent["name"], policy)
 
     async def _check_stores(self, named: list[Subject]) -> None:
         settings, findings = self.installation.settings, self.diagnosis.findings

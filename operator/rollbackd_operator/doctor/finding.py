@@ -5,7 +5,7 @@ from typing import Literal
 
 from rollbackd.errors import RollbackdError
 
-Check = Literal["operator", "webhook", "workload", "secret", "store", "network", "database", "emptyDir"]
+Check = Literal["operator", "webhook", "workload", "secret", "store", "network", "database", "emptyDir", "hangs"]
 Result = Literal["ok", "warning", "failed", "skipped"]
 
 
