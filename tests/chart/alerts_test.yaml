@@ -153,6 +153,52 @@ tests:
       - {eval_time: 59m, alertname: RollbackdAgentRecoveringRepeatedly, exp_alerts: *agent-recovering-repeatedly}
       - {eval_time: 66m, alertname: RollbackdAgentRecoveringRepeatedly, exp_alerts: []}
 
+  - name: failures that are not blamed on the state alert, also between two pods, until they stop
+    interval: 1m
+    input_series:
+      - series: rollbackd_unblamed_failures{namespace="team", agent="a", instance="old"}
+        values: 0x2 1 2 3x7 stale
+      - series: rollbackd_unblamed_failures{namespace="team", agent="a", instance="new"}
+        values: _x16 3x3 2x5
+      - series: rollbackd_held{namespace="team", agent="a", instance="old"}
+        values: 0x12 stale
+    alert_rule_test:
+      - {eval_time: 9m, alertname: RollbackdFailingNotState, exp_alerts: []}
+      - eval_time: 10m
+        alertname: RollbackdFailingNotState
+        exp_alerts: &failing-not-state
+          - exp_labels: {namespace: team, agent: a, severity: warning}
+            exp_annotations:
+              summary: a has failed 3 times in 15 minutes, with no rollback.
+              description: Nothing shows that its state is to blame, so it is only restarted. Run rollbackd explain for its last error.
+              runbook_url: docs/alerts.md#rollbackdfailingnotstate
+      - {eval_time: 15m, alertname: RollbackdFailingNotState, exp_alerts: *failing-not-state}
+      - {eval_time: 19m, alertname: RollbackdFailingNotState, exp_alerts: *failing-not-state}
+      - {eval_time: 20m, alertname: RollbackdFailingNotState, exp_alerts: []}
+
+  - name: failures that end in a rollback do not, though the replaced pod's last count was high
+    interval: 1m
+    input_series:
+      - series: rollbackd_unblamed_failures{namespace="team", agent="a", instance="old"}
+        values: 0 4x2 stale
+      - series: rollbackd_unblamed_failures{namespace="team", agent="a", instance="new"}
+        values: _x5 0x10
+    alert_rule_test:
+      - {eval_time: 6m, alertname: RollbackdFailingNotState, exp_alerts: []}
+      - {eval_time: 7m, alertname: RollbackdFailingNotState, exp_alerts: []}
+
+  - name: nor do two failures, nor those of a held agent, which has an alert of its own
+    interval: 1m
+    input_series:
+      - series: rollbackd_unblamed_failures{namespace="team", agent="a"}
+        values: 2x20
+      - series: rollbackd_unblamed_failures{namespace="team", agent="b"}
+        values: 12x20
+      - series: rollbackd_held{namespace="team", agent="b"}
+        values: 1x20
+    alert_rule_test:
+      - {eval_time: 20m, alertname: RollbackdFailingNotState, exp_alerts: []}
+
   - name: a fallback alerts, also between two pods, until it ends
     interval: 1m
     input_series:

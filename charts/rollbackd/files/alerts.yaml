@@ -38,6 +38,20 @@ groups:
           summary: "{{ $labels.agent }} has had {{ $value }} incidents within an hour."
           description: It recovers, but the cause keeps coming back. Its AgentState's events list the failures.
           runbook_url: docs/alerts.md#rollbackdagentrecoveringrepeatedly
+      - alert: RollbackdFailingNotState
+        # The window counts only while there is no pod, or a replaced pod's count would outlive the rollback that reset it.
+        expr: |-
+          (
+            max by (namespace, agent) (rollbackd_unblamed_failures)
+            or max by (namespace, agent) (last_over_time(rollbackd_unblamed_failures[5m]))
+          ) >= 3
+          unless max by (namespace, agent) (max_over_time(rollbackd_held[5m])) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.agent }} has failed {{ $value }} times in 15 minutes, with no rollback."
+          description: Nothing shows that its state is to blame, so it is only restarted. Run rollbackd explain for its last error.
+          runbook_url: docs/alerts.md#rollbackdfailingnotstate
       - alert: RollbackdAgentOnFallback
         expr: max by (namespace, agent) (max_over_time(rollbackd_on_fallback[5m])) == 1
         labels: {severity: warning}
