@@ -1,5 +1,6 @@
 """Optimistic capture: read what changed, then look again. If nothing moved, that was one instant."""
 
+import math
 import os
 import stat
 import time
@@ -60,6 +61,12 @@ class Capturer:
     def forget(self) -> None:
         """Makes the next capture read every byte, and store again whatever the store has lost."""
         self._contents, self.last, self._reread_at = Contents(), None, time.monotonic() + REREAD_INTERVAL
+
+    def copy_with(self, pieces: Pieces) -> "Capturer":
+        """Another that knows what this one has read, adds to those pieces instead, and never pauses the agent."""
+        other = Capturer(self._state, pieces, self._scratch, 0, self._progress)
+        other._contents, other.last, other._reread_at = self._contents.copy(), self.last, math.inf
+        return other
 
     def capture(self, thoroughly: bool = False) -> Capture:
         """All its pieces are in the store on return. Be thorough when no later capture could make up for this one."""

@@ -1,7 +1,6 @@
 """Saves and restores an agent's whole state: its files, and the dumps of what is outside them."""
 
 import logging
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,22 +9,25 @@ from dataclasses import replace
 from rollbackd.checkpoint.blobs import Blob, BlobReader
 from rollbackd.checkpoint.capture import Capture
 from rollbackd.checkpoint.dumps import dump_in, file_name
-from rollbackd.checkpoint.errors import Damaged, ExternalError, StateError, Unwanted
+from rollbackd.checkpoint.errors import CheckpointDamaged, Damaged, ExternalError, StateError, Unwanted
 from rollbackd.checkpoint.fingerprint import fingerprint_of
 from rollbackd.checkpoint.keeper import Keeper
-from rollbackd.checkpoint.mounted_again import keep_inodes
 from rollbackd.checkpoint.plan import changed_files
 from rollbackd.checkpoint.restore import carry_out
 from rollbackd.checkpoint.rewinding import Rewind
 from rollbackd.checkpoint.scope import OWN_FOLDER
+from rollbackd.checkpoint.set_aside import has_files_set_aside
 from rollbackd.checkpoint.staging import fetch_whole
 from rollbackd.checkpoint.torn import SUFFIXES, cut_short_documents, is_document, torn_files
 from rollbackd.checkpoint.tree import Entry, Tree, read_tree
 from rollbackd.checkpoint.volume import Volume
 from rollbackd.checkpoint.walk import is_empty
+from rollbackd.checkpoint.way_back import WayBack
+from rollbackd.journal.lookup import find_checkpoint
 from rollbackd.journal.records import Checkpoint, Restore
 from rollbackd.journal.undoable import HALF_RESTORED
 from rollbackd.protocol.calls import Kind
+from rollbackd.store.interface import StoreError
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,8 @@ TORN_RETRIES = (0.01, 0.01, 0.02, 0.03, 0.05, 0.08, 0.1, 0.2, 0.2, 0.3)
 
 
 class Checkpoints(Keeper):
+    _way_back: WayBack | None = None
+
     @property
     def has_external(self) -> bool:
         """By head too, for a command that was not given the policy."""
@@ -109,9 +113,58 @@ class Checkpoints(Keeper):
         self.at_head_since = time.time()
         for volume in volumes:
             try:
-                (volume.unmark if volume in filled else volume.remove_own_folder)()
+                if volume in filled or has_files_set_aside(volume):
+                    volume.unmark()
+                else:
+                    volume.remove_own_folder()
             except OSError as error:  # another container may have changed the folder meanwhile
                 raise StateError.at("unmark", f"{volume.path}/{OWN_FOLDER}", error) from None
+
+    def keep_way_back(self, newest: int) -> None:
+        """Keeps locally what leads from the files on disk back to that checkpoint, or logs why it cannot.
+
+        Call it just after a trial's restore, before the agent starts. It replaces whatever was kept before.
+        """
+
+        def keep() -> WayBack:
+            like = self.capture().tree
+            tree = read_tree(BlobReader(self.pieces), self._sha256(newest), self.state.scope.paths, like)
+            return WayBack(self.state, self.pieces, self.capturer, self._scratch, tree)
+
+        self.drop_way_back()
+        if self.has_external or find_checkpoint(self.journal.history, newest).dump_files:
+            log.info("going back to checkpoint %d will need the store, because of the external state", newest)
+            return
+        try:
+            self._way_back = self._mended(newest, keep)
+        except (CheckpointDamaged, StateError, StoreError, OSError) as error:
+            log.warning("going back to checkpoint %d will need the store, as no local copy is kept: %s", newest, error)
+
+    def take_way_back(self) -> bool:
+        """Puts back the checkpoint that was kept, with no call to the store. The agent must be stopped.
+
+        After True, the caller records the restore. After False, no file has changed. If the disk fails part of the
+        way through, this raises StateError and the state stays marked as half restored.
+        """
+        if not self._way_back:
+            return False
+        try:
+            self._way_back.take(self._progress)
+        except (Damaged, StateError, OSError) as error:
+            if isinstance(error, StateError) and self.half_restored:
+                raise
+            log.warning("the newest state cannot be put back without the store: %s", error)
+            return False
+        for volume in self.state.volumes:
+            volume.unmark()
+        self.at_head_since = time.time()
+        self.drop_way_back()
+        return True
+
+    def drop_way_back(self) -> None:
+        if self._way_back:
+            self._way_back.close()
+            self._way_back = None
 
     def cut_short(self, checkpoint: Checkpoint) -> list[str]:
         """Those of its torn `.json` documents that were cut short, as opposed to complete but malformed."""
@@ -173,10 +226,7 @@ class Checkpoints(Keeper):
             self.commit(current, "failed", HALF_RESTORED if self.half_restored else None, aside=True)
         rewind.carry_rows(volumes, self._scratch)
         self._commit_unchanged({})
-        # No folder is made for a mount that the checkpoint lacks, as an init container may want to write a file there.
-        plans = [p for p in rewind.plans(volumes, os.geteuid()) if p.folders or current.looks[p.volume].folders]
-        for plan in plans:
-            keep_inodes(plan, self.state.mounted_again, current, os.geteuid())
+        plans = rewind.plans(self.state, volumes)
         if overwrites:
             rewind.check_undo(plans)
         if plans:

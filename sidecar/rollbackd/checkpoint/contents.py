@@ -29,6 +29,12 @@ class Contents:
         self._mapped: set[str] = set()
         """Those that were, or may have been, mapped for writing."""
 
+    def copy(self) -> "Contents":
+        other = Contents()
+        other._trusted, other._doubted = dict(self._trusted), dict(self._doubted)
+        other._recent, other._mapped = set(self._recent), set(self._mapped)
+        return other
+
     def doubt(self, thoroughly: bool = False) -> bool:
         """Has the files read again in which mmap may have hidden a write. Says whether there are any."""
         paths = set(self._mapped)

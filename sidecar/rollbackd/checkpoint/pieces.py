@@ -83,6 +83,14 @@ class Pieces:
         if self._cache:
             self._cache.clear()
 
+    def from_cache(self, digest: bytes) -> bytes | memoryview | None:
+        """The verified piece, if its pack is still on local disk."""
+        for place in self.index.places(digest):
+            frame = self._cache.get(place.pack, place.offset, place.length) if self._cache else None
+            if frame and (piece := packs.verified(digest, frame)) is not None:
+                return piece
+        return None
+
     def fetch(self, digests: Iterable[bytes], deliver: Callable[[Verified], None], cached: bool = True) -> None:
         """Delivers each piece once, some at a time and from several threads."""
         wanted = set(digests)

@@ -1,6 +1,7 @@
 """Plans a restore over live state: what is rewound, what is preserved, and that what goes is safe in the store."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import zip_longest
@@ -8,10 +9,12 @@ from itertools import zip_longest
 from rollbackd.checkpoint.blobs import HASH_SIZE, BlobReader, cut
 from rollbackd.checkpoint.capture import Capture
 from rollbackd.checkpoint.errors import Damaged, StateError
+from rollbackd.checkpoint.mounted_again import keep_inodes
 from rollbackd.checkpoint.pieces import Pieces
 from rollbackd.checkpoint.plan import Plan, narrowed, plan_restore, preserved, rewound
 from rollbackd.checkpoint.rows import RowCarrier
 from rollbackd.checkpoint.scratch import Scratch
+from rollbackd.checkpoint.state import State
 from rollbackd.checkpoint.tree import Entry, Tree, read_manifest, read_tree
 from rollbackd.checkpoint.verify import Verifier
 from rollbackd.checkpoint.volume import Volume
@@ -26,6 +29,35 @@ class PreservedDamaged(Damaged):
     def __init__(self, number: int, damage: Damaged) -> None:
         super().__init__(str(damage))
         self.number = number
+
+
+def plan_volumes(
+    state: State,
+    volumes: Sequence[Volume],
+    current: Capture,
+    target: Tree,
+    preserved_copies: Callable[[Volume], dict[str, Entry]],
+) -> list[Plan]:
+    """`preserved_copies` gives the preserved files for a volume that is empty, and so has none of its own."""
+    then, now, uid = target.scope.paths, current.tree.scope.paths, os.geteuid()
+    if not set(then) & set(now):
+        raise StateError(
+            f"that checkpoint holds {', '.join(then)}, and the state is {', '.join(now)}. "
+            "Use the same paths, or copy it out with 'rollbackd restore --to'."
+        )
+    filling = [volume for volume in volumes if volume.was_empty or current.looks[volume].empty]
+    today, target = (current.tree, target) if filling else narrowed(current.tree, target)
+    plans, current = [], replace(current, tree=today)
+    for volume in volumes:
+        wanted = rewound(target, today, volume)
+        if volume in filling:
+            wanted = preserved_copies(volume) | wanted
+        plans.append(plan_restore(volume, current, target, wanted, uid))
+    # No folder is made for a mount that the checkpoint lacks, as an init container may want to write a file there.
+    plans = [plan for plan in plans if plan.folders or current.looks[plan.volume].folders]
+    for plan in plans:
+        keep_inodes(plan, state.mounted_again, current, uid)
+    return plans
 
 
 class Rewind:
@@ -43,22 +75,8 @@ class Rewind:
             wanted = {path: rows for path in databases if (rows := today.scope.preserved_rows(path))}
             self._target = RowCarrier(self._pieces, scratch, self._newest_first).carried(target, wanted)
 
-    def plans(self, volumes: Sequence[Volume], uid: int) -> list[Plan]:
-        then, now = self._target.scope.paths, self._current.tree.scope.paths
-        if not set(then) & set(now):
-            raise StateError(
-                f"that checkpoint holds {', '.join(then)}, and the state is {', '.join(now)}. "
-                "Use the same paths, or copy it out with 'rollbackd restore --to'."
-            )
-        filling = [volume for volume in volumes if volume.was_empty or self._current.looks[volume].empty]
-        today, target = (self._current.tree, self._target) if filling else narrowed(self._current.tree, self._target)
-        plans, current = [], replace(self._current, tree=today)
-        for volume in volumes:
-            wanted = rewound(target, today, volume)
-            if volume in filling:
-                wanted = self._preserved(volume) | wanted
-            plans.append(plan_restore(volume, current, target, wanted, uid))
-        return plans
+    def plans(self, state: State, volumes: Sequence[Volume]) -> list[Plan]:
+        return plan_volumes(state, volumes, self._current, self._target, self._preserved)
 
     def check_undo(self, plans: list[Plan]) -> None:
         """Reads back what the plans discard, because the store may have lost it since we uploaded it."""

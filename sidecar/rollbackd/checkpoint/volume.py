@@ -110,7 +110,7 @@ class Volume:
 
     @contextmanager
     def staging(self) -> Iterator[int]:
-        with self._own_folder() as own:
+        with self.own_folder() as own:
             with suppress(FileNotFoundError):
                 remove_tree("staging", own)
             os.mkdir("staging", 0o700, dir_fd=own)
@@ -129,7 +129,7 @@ class Volume:
         return [*self.below, *path[len(self.path) :].split("/")[1:]]
 
     @contextmanager
-    def _own_folder(self) -> Iterator[int]:
+    def own_folder(self) -> Iterator[int]:
         with self.folder(self._own, create=True) as own, opened("..", FOLDER_FLAGS, own) as root:
             if not self._read(".gitignore"):
                 _replace(own, ".gitignore", "*\n")
@@ -150,7 +150,7 @@ class Volume:
             raise StateError.at("read", f"{self._own}/{name}", error) from None
 
     def _write(self, name: str, text: str) -> None:
-        with self._own_folder() as own:
+        with self.own_folder() as own:
             _replace(own, name, text)
 
 
