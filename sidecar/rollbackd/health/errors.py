@@ -26,7 +26,7 @@ _CREDENTIALS = [
     for pattern in (
         r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----)(?:[^-]|-(?!----))*+",
         r"(://)[^\s/]{1,512}(?=@)",
-        r"""(?i)(authorization\\?["']?\s{0,4}[:=]\s{0,4}b?\\?["']?(?:(?:bearer|basic|token|bot) )?)[^\s"',;\\]++""",
+        r"""(?i)(authorization\\?["']?\s{0,4}[:=]\s{0,4}(?:b?\\?["'])?(?:(?:bearer|basic|token|bot) )?)[^\s"',;\\]++""",
         r"""(?i)(cookie["']?: {0,4}["']?)[^\n"']++""",
         r"(?i)(\b(?:bearer|basic) )(?!(?-i:[A-Za-z][a-z]{0,15})(?![\w+/=~-]|\.\w))[\w.~+/=-]{6,}+",
         rf"(?i)((?:{_SECRET_NAME}|key|\bsig|\bauth|\bpass) ?= ?){_VALUE}",
@@ -54,7 +54,8 @@ def mask(text: str) -> str:
 def _mask_if_opaque(match: re.Match[str]) -> str:
     """Paths and class names are long too, but they seldom change between digits, capitals and small letters."""
     word = match[0]
-    if len(_CASE_CHANGE.findall(word)) * 4 >= len(word):
+    many_capitals = sum(map(str.isupper, word)) * 3 >= len(word) and not word.isupper() and "_" not in word
+    if many_capitals or len(_CASE_CHANGE.findall(word)) * 4 >= len(word):
         return MASK
     return _UNBROKEN.sub(lambda part: MASK if sum(map(str.isdigit, part[0])) > 2 else part[0], word)
 
@@ -66,6 +67,20 @@ _BALANCE_SPENT = "the balance or quota is spent"
 _TIMED_OUT = "a request timed out"
 _STATUS_PHRASES = {401: _KEY_REFUSED, 402: _BALANCE_SPENT, 403: "access was refused", 408: _TIMED_OUT}
 
+_REASONS = {
+    "400": "bad request|invalid_argument",
+    "401": "unauthori[sz]ed|unauthenticated",
+    "402": "payment required",
+    "403": "forbidden|permission_denied",
+    "404": "not[ _]found",
+    "408": "request time-?out",
+    "413": "(?:payload|content|request entity) too large",
+    "422": "unprocessable",
+    "429": "too many requests|resource_exhausted",
+    r"4\d\d": "client error|status code|error responses",
+    r"5\d\d": r"server error|status code|error responses|internal server|internal\.|bad gateway|gateway time-?out"
+    r"|service (?:temporarily )?unavailable|unavailable\.|overloaded",
+}
 # A number is a status only where the words around it say so. Each pattern captures it in its one group.
 _STATUS = re.compile(
     "|".join(
@@ -73,13 +88,10 @@ _STATUS = re.compile(
             r"""(?:status|status[ _]?code|error[ _]code|response[ _]code|\bhttp(?:/[\d.]{1,3})?|\bhttp ?error"""
             r"""|\bapi ?error|["']code)\\?["']?[ :=(\["']{1,4}([45]\d\d)(?![\w-]|\.\d)""",
             r"(?:responded|answered|returned|replied)(?: with)?(?: an?)? ([45]\d\d)(?=$|[:;,)]|\.(?!\d)| error| from)",
-            r"(?<!line )(?<![\w.])([45]\d\d)[ :,(-]{1,3}(?:client error|server error|bad request|unauthori[sz]ed"
-            r"|payment required|forbidden|not found|request time-?out|(?:payload|request entity) too large|unprocessable"
-            r"|too many requests|internal server|bad gateway|service (?:temporarily )?unavailable|gateway time-?out"
-            r"|overloaded|status code|error responses|resource_exhausted|unavailable|invalid_argument|internal\.)",
+            *(rf"(?<![\w.])({code})[ :,(-]{{1,3}}(?:{reason})" for code, reason in _REASONS.items()),
             r"(?:api|status|response|client|server|request|limit|authentication|denied|found)error: ([45]\d\d)[ ,]",
             r"""error: ([45]\d\d) \{\\?["']""",
-            r"googleapi: error ([45]\d\d)\b",
+            r"\berror ([45]\d\d)(?=$|[:;,)]|\.(?!\d))",
             r"api_core\.exceptions\.\w{1,40}: ([45]\d\d) ",
             r"an error occurred \(([45]\d\d)\)",
             r"<response \[([45]\d\d)\]",
@@ -214,7 +226,7 @@ def last_error(output: str) -> str | None:
     message = _one_line(error.message)
     cause = _informative_cause(message, [_one_line(each) for each in error.causes])
     if not cause:
-        return _shorten(message, MAX_ERROR)
+        return _shorten(message, MAX_ERROR) or None
     room = MAX_ERROR - len(CAUSED_BY)
     message = _shorten(message, max(room // 2, room - len(cause)))
     return message + CAUSED_BY + _shorten(cause, room - len(message))
