@@ -3,8 +3,8 @@
  * It starts, pauses and kills the agent on the sidecar's word, and runs commands beside it. The lines that cross
  * the socket, and the gate, are described in rollbackd/agent/wire.py.
  *
- * There is one thread and one loop. Whatever takes time is a state that each turn of the loop advances, so that a
- * frozen sidecar or a noisy command cannot keep a pause from ending.
+ * There is one loop. Whatever takes time is a state that each turn of the loop advances, so that a frozen sidecar or
+ * a noisy command cannot keep a pause from ending. A second thread does nothing but write to stderr, which can block.
  */
 #define _GNU_SOURCE
 #include <dirent.h>
@@ -12,19 +12,25 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <poll.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
 #include <sys/wait.h>
+#include <termios.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -45,10 +51,15 @@ typedef long long micros;
 #define RECONNECT_POLL (25 * MS)
 #define PAUSE_POLL 300
 #define SYSCALL_WAIT (5 * MS)
+#define TERMINAL_POLL (50 * MS)
+#define STALLED_AFTER (5000 * MS)
+#define TAIL_TICK (10 * MS)
 
 enum {
     MAX_COMMANDS = 128,
     MAX_OUTPUT = 1024,
+    MAX_STDERR = 16 * 1024,
+    MAX_BACKLOG = 8 << 20,
     MAX_FILES = 16,
     MAX_INODES = 4096,
     MAX_UNSENT = 1 << 20,
@@ -146,6 +157,25 @@ static struct {
     micros began, limit;
     int code;
 } lingering;
+
+/* The agent's stderr passes through us: from `source` to `backlog`, and through the `queue` pipe to the writer. */
+static struct {
+    bool enabled, is_terminal, is_file, takes_stdout;
+    int source, agent_end; /* the two ends of this run's pipe or pseudo-terminal, or -1 */
+    struct termios modes;  /* of the pseudo-terminal, when we last looked */
+    struct buffer backlog;
+    int queue[2];
+    size_t queued;
+    atomic_size_t written;
+    atomic_bool reader_gone;
+} relay = {.source = -1, .agent_end = -1};
+
+/* A ring of the last bytes that this run wrote, with the tick at which each arrived. */
+static struct {
+    char bytes[MAX_STDERR];
+    uint32_t ticks[MAX_STDERR];
+    unsigned long long total;
+} tail;
 
 /* ---- Basics ---- */
 
@@ -479,6 +509,214 @@ static void answer_resume(long long id) {
     say("answer %lld %d %lld\n", id, whole, pausing.lasted);
 }
 
+/* ---- The agent's stderr ---- */
+
+static void block_signals(sigset_t *all) {
+    memset(all, 0xff, sizeof *all); /* musl's sigfillset leaves out the signal that glibc calls SIGRTMIN */
+    sigprocmask(SIG_SETMASK, all, NULL);
+}
+
+static void write_stderr(const char *bytes, size_t length) {
+    while (length) {
+        ssize_t sent = write(STDERR_FILENO, bytes, length);
+        if (sent >= 0) {
+            bytes += sent;
+            length -= sent;
+        } else if (errno == EAGAIN || errno == EINTR) {
+            poll(&(struct pollfd){.fd = STDERR_FILENO, .events = POLLOUT}, 1, -1);
+        } else {
+            if (errno == EPIPE || errno == ECONNRESET || relay.is_terminal) relay.reader_gone = true;
+            return;
+        }
+    }
+}
+
+/* The second thread. It takes no lock and allocates nothing, so the loop may fork at any time. Making stderr
+ * non-blocking instead would change it for every process that shares it. */
+static void *run_writer(void *unused) {
+    static char bytes[PIPE_BUF]; /* little at a time, so that even a slow reader is seen to make progress */
+    sigset_t all;
+    block_signals(&all);
+    for (ssize_t length; (length = read(relay.queue[0], bytes, sizeof bytes));) {
+        if (length < 0) continue;
+        write_stderr(bytes, length);
+        relay.written += length;
+    }
+    return unused;
+}
+
+/* If anything here fails, the agent inherits our stderr and runs all the same. */
+static void set_up_relay(void) {
+    struct stat out, err, null;
+    pthread_t writer;
+    sigset_t all;
+    bool was_closed = fcntl(STDERR_FILENO, F_GETFD) != 0;
+    if (was_closed || fstat(STDERR_FILENO, &err) || pipe2(relay.queue, O_CLOEXEC)) return;
+    fcntl(relay.queue[1], F_SETFL, O_NONBLOCK);
+    relay.is_terminal = isatty(STDERR_FILENO);
+    relay.is_file = S_ISREG(err.st_mode);
+    /* Output to one place stays in order only if it all takes one route. */
+    bool discarded = S_ISCHR(err.st_mode) && !stat("/dev/null", &null) && null.st_rdev == err.st_rdev;
+    bool same = !fstat(STDOUT_FILENO, &out) && out.st_dev == err.st_dev && out.st_ino == err.st_ino;
+    relay.takes_stdout = same && !discarded;
+    block_signals(&all); /* or the new thread could take one that is meant for the loop */
+    relay.enabled = !pthread_create(&writer, NULL, run_writer, NULL);
+}
+
+/* The real terminal processes the output, so that a newline is not translated twice. */
+static void set_modes(struct termios modes) {
+    modes.c_oflag &= ~OPOST;
+    tcsetattr(relay.agent_end, TCSANOW, &modes);
+    relay.modes = modes;
+}
+
+/* Whether it had changed. */
+static bool copy_size(void) {
+    struct winsize real, ours;
+    if (ioctl(STDERR_FILENO, TIOCGWINSZ, &real) || ioctl(relay.agent_end, TIOCGWINSZ, &ours)) return false;
+    return memcmp(&real, &ours, sizeof real) && !ioctl(relay.agent_end, TIOCSWINSZ, &real);
+}
+
+static tcflag_t with_change(tcflag_t flags, tcflag_t before, tcflag_t after) {
+    return (flags & ~(before ^ after)) | (after & (before ^ after));
+}
+
+/* What the agent changes on the pseudo-terminal is changed on the real one, since curses sets up the keyboard
+ * through its output. */
+static void copy_modes(void) {
+    struct termios before = relay.modes, after = before, real;
+    if (tcgetattr(relay.agent_end, &after) || !memcmp(&before, &after, sizeof after)) return;
+    relay.modes = after;
+    if (after.c_oflag & OPOST) set_modes(after);
+    if (tcgetattr(STDERR_FILENO, &real)) return;
+    real.c_iflag = with_change(real.c_iflag, before.c_iflag, after.c_iflag);
+    real.c_oflag = with_change(real.c_oflag, before.c_oflag, after.c_oflag);
+    real.c_lflag = with_change(real.c_lflag, before.c_lflag, after.c_lflag);
+    if (memcmp(before.c_cc, after.c_cc, sizeof after.c_cc)) memcpy(real.c_cc, after.c_cc, sizeof real.c_cc);
+    tcsetattr(STDERR_FILENO, TCSANOW, &real);
+}
+
+static void follow_terminal(void) {
+    copy_modes();
+    /* The real terminal's own signal may have reached the agent before the new size did. */
+    if (copy_size() && agent.pid) kill(-agent.pid, SIGWINCH);
+    wake_by(now() + TERMINAL_POLL);
+}
+
+static void open_terminal(void) {
+    struct termios modes = {0};
+    int master = posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC);
+    if (master < 0) return;
+    const char *name = unlockpt(master) || tcgetattr(STDERR_FILENO, &modes) ? NULL : ptsname(master);
+    if (!name || (relay.agent_end = open(name, O_RDWR | O_NOCTTY | O_CLOEXEC)) < 0) {
+        close(master);
+        return;
+    }
+    relay.source = master;
+    set_modes(modes);
+    copy_size();
+}
+
+static void open_pipe(void) {
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC)) return;
+    relay.source = ends[0];
+    relay.agent_end = ends[1];
+    fchmod(relay.agent_end, 0622); /* so that /dev/stderr still opens after the agent has changed user */
+    /* A write to a file never has to wait, and Node drops what is still waiting when it exits. */
+    if (relay.is_file) fcntl(relay.agent_end, F_SETPIPE_SZ, MAX_PIPE);
+}
+
+static void open_relay(void) {
+    tail.total = 0;
+    relay.reader_gone = false;
+    if (!relay.enabled) return;
+    if (relay.is_terminal) open_terminal();
+    else open_pipe();
+    if (relay.source >= 0) fcntl(relay.source, F_SETFL, O_NONBLOCK);
+}
+
+/* Returns how much there was. */
+static size_t read_stderr(void) {
+    static char bytes[65536];
+    if (relay.source < 0) return 0;
+    ssize_t length = read(relay.source, bytes, sizeof bytes);
+    if (relay.is_terminal) follow_terminal();
+    if (length <= 0) return 0;
+    uint32_t tick = now() / TAIL_TICK;
+    for (ssize_t i = length > MAX_STDERR ? length - MAX_STDERR : 0; i < length; i++, tail.total++) {
+        tail.bytes[tail.total % MAX_STDERR] = bytes[i];
+        tail.ticks[tail.total % MAX_STDERR] = tick;
+    }
+    /* Only run after run with nobody reading can reach this limit. */
+    if (relay.backlog.length < MAX_BACKLOG) append(&relay.backlog, bytes, length);
+    return length;
+}
+
+/* Reads all that is waiting. There is a limit, since some process may never stop writing. */
+static void drain_stderr(void) {
+    for (size_t total = 0, length; total < MAX_PIPE && (length = read_stderr());) total += length;
+}
+
+static void close_relay(void) {
+    if (relay.source < 0) return;
+    drain_stderr();
+    close(relay.source);
+    close(relay.agent_end);
+    relay.source = relay.agent_end = -1;
+}
+
+static void queue_backlog(void) {
+    ssize_t length = relay.backlog.length ? write(relay.queue[1], relay.backlog.bytes, relay.backlog.length) : 0;
+    if (length <= 0) return;
+    consume(&relay.backlog, length);
+    relay.queued += length;
+}
+
+/* Nothing is read while there is a backlog, so a slow reader holds up the agent and not us. */
+static void advance_relay(void) {
+    if (relay.reader_gone) close_relay(); /* the agent finds that out as it would have */
+    if (!relay.backlog.length) read_stderr();
+    queue_backlog();
+}
+
+/* Before we exit. It gives up on a reader that has stopped reading. */
+static void flush_stderr(void) {
+    close_relay();
+    size_t written = relay.written;
+    for (micros moved_at = now(); now() - moved_at < STALLED_AFTER; poll(NULL, 0, 1)) {
+        queue_backlog();
+        if (!relay.backlog.length && relay.written == relay.queued) return;
+        if (relay.written != written) moved_at = now();
+        written = relay.written;
+    }
+}
+
+/* Our own message, after whatever the agent has written. */
+__attribute__((format(printf, 1, 2))) static void complain(const char *format, ...) {
+    char text[2 * PROBLEM_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    drain_stderr();
+    if (relay.enabled) append(&relay.backlog, text, strlen(text));
+    else write_stderr(text, strlen(text));
+}
+
+static void answer_stderr(long long id, micros period) {
+    static char recent[MAX_STDERR];
+    drain_stderr();
+    uint32_t end = (agent.phase == ENDED ? agent.ended_at : now()) / TAIL_TICK;
+    size_t length = 0;
+    for (unsigned long long i = tail.total > MAX_STDERR ? tail.total - MAX_STDERR : 0; i < tail.total; i++) {
+        uint32_t age = end - tail.ticks[i % MAX_STDERR];
+        if (age * TAIL_TICK <= period) recent[length++] = tail.bytes[i % MAX_STDERR];
+    }
+    say("answer %lld", id);
+    say_last(recent, length);
+}
+
 /* ---- Children ---- */
 
 static void explain(char *problem, const char *verb, const char *name) {
@@ -513,6 +751,7 @@ static _Noreturn void leave(int code) {
     /* As PID 1, our exit takes the others with it. */
     for (int pass = 0; self != 1 && pass < 3 && scan(); pass++)
         EACH(struct process, process, processes) kill(process->pid, SIGKILL);
+    flush_stderr();
     _exit(code);
 }
 
@@ -669,10 +908,13 @@ static void agent_exited(int code) {
 
 static void spawn_agent(const struct program *program) {
     *AGENT_PROBLEM = 0;
+    open_relay();
     pid_t pid = fork();
     if (!pid) {
         setpgid(0, 0);
         if (owns_terminal) tcsetpgrp(STDIN_FILENO, getpid());
+        if (relay.agent_end >= 0) dup2(relay.agent_end, STDERR_FILENO);
+        if (relay.agent_end >= 0 && relay.takes_stdout) dup2(relay.agent_end, STDOUT_FILENO);
         become(program, AGENT_PROBLEM);
     }
     agent.pid = pid;
@@ -722,6 +964,7 @@ static void reap(void) {
 }
 
 static void finish_clearing(void) {
+    close_relay();
     if (clearing.asked) {
         agent.phase = IDLE;
     } else {
@@ -736,7 +979,7 @@ static void finish_clearing(void) {
 
 /* Another user's process, as after sudo, ends only with the container. The kubelet then starts a new launcher. */
 static _Noreturn void leave_unkillable(pid_t pid) {
-    dprintf(STDERR_FILENO, "rollbackd launcher: may not kill process %d, so the whole container ends\n", pid);
+    complain("rollbackd launcher: may not kill process %d, so the whole container ends\n", pid);
     if (clearing.asked) leave(128 + SIGKILL);
     agent.phase = ENDED;
     report();
@@ -805,6 +1048,7 @@ static void obey(char *line) {
     else if (!strcmp(verb, "resume")) answer_resume(id);
     else if (!strcmp(verb, "load")) answer_load(id);
     else if (!strcmp(verb, "mapped")) answer_mapped(id);
+    else if (!strcmp(verb, "stderr")) answer_stderr(id, next_number(&line));
     else if (!strcmp(verb, "stop")) {
         clearing.id = id;
         ask_stop(next_number(&line));
@@ -887,7 +1131,7 @@ static void act_alone(void) {
     if (strcmp(run, agent.run)) {
         start_agent(NULL);
     } else if (agent.phase == ENDED && alone >= EXIT_ALONE_AFTER && now() - agent.ended_at >= EXIT_ALONE_AFTER) {
-        if (*AGENT_PROBLEM) dprintf(STDERR_FILENO, "rollbackd launcher: %s\n", AGENT_PROBLEM);
+        if (*AGENT_PROBLEM) complain("rollbackd launcher: %s\n", AGENT_PROBLEM);
         leave(shell_code(agent.code));
     }
 }
@@ -895,11 +1139,13 @@ static void act_alone(void) {
 /* ---- The loop ---- */
 
 static void wait_for_work(void) {
-    struct pollfd watched[2 + MAX_COMMANDS] = {
+    struct pollfd watched[4 + MAX_COMMANDS] = {
         {.fd = signals, .events = POLLIN},
         {.fd = sidecar.socket, .events = POLLIN | (sidecar.out.length ? POLLOUT : 0)},
+        {.fd = relay.backlog.length ? -1 : relay.source, .events = POLLIN},
+        {.fd = relay.backlog.length ? relay.queue[1] : -1, .events = POLLOUT},
     };
-    nfds_t count = 2;
+    nfds_t count = 4;
     EACH_COMMAND(command)
         if (command->pid) watched[count++] = (struct pollfd){.fd = command->pipe, .events = POLLIN};
     micros time = now(), wait = wake_at > time ? wake_at - time : 0;
@@ -909,8 +1155,7 @@ static void wait_for_work(void) {
 
 static void set_up_signals(void) {
     sigset_t all;
-    memset(&all, 0xff, sizeof all); /* musl's sigfillset leaves out the signal that glibc calls SIGRTMIN */
-    sigprocmask(SIG_SETMASK, &all, NULL);
+    block_signals(&all);
     /* Children inherit what is ignored. The system call, as libc will not touch the signals that it reserves. */
     static const unsigned long default_action[8];
     for (int number = 1; number < _NSIG; number++) syscall(SYS_rt_sigaction, number, default_action, NULL, _NSIG / 8);
@@ -945,6 +1190,7 @@ int main(int count, char **words) {
     own_words = words + 2;
     own_word_count = count - 2;
     set_up_input();
+    set_up_relay(); /* before the signals, since libc unblocks some when it starts a thread */
     set_up_signals();
     require_proc();
     if (self != 1 && prctl(PR_SET_CHILD_SUBREAPER, 1)) die("cannot adopt", "orphans");
@@ -964,6 +1210,7 @@ int main(int count, char **words) {
         advance_pause();
         advance_clearing();
         advance_start();
+        advance_relay();
         advance_lingering();
         flush();
         wait_for_work();

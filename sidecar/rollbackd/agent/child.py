@@ -14,6 +14,7 @@ from rollbackd.agent.execution import Execution, exit_of, why_unrunnable
 from rollbackd.agent.group import Group
 from rollbackd.agent.members import MARK_VARIABLE
 from rollbackd.agent.runner import UNRUNNABLE_CODE, Changes, Ended, Load, Ran, Streams, describe_exit
+from rollbackd.agent.stderr import StderrRelay, stderr_writer
 from rollbackd.policy.recover import Fallback
 
 SETTLE_TIMEOUT = 1.0
@@ -27,6 +28,7 @@ class _Life(NamedTuple):
     group: Group
     guard: "subprocess.Popen[bytes]"
     watch: "asyncio.Task[None]"
+    relay: StderrRelay | None
 
 
 class Child:
@@ -40,6 +42,7 @@ class Child:
             del self._variables[MARK_VARIABLE]
         self._life: _Life | None = None
         self._ending_with_agent: set[Execution] = set()
+        self._stderr_writer = stderr_writer()
 
     async def sweep(self) -> None:
         """Kills what an earlier `run` left behind when it was killed."""
@@ -63,6 +66,9 @@ class Child:
         if life:
             await life.group.end(grace)
             await self._cancel_commands()
+        if life and life.relay:
+            life.relay.close()
+            await life.relay.flush()
         if life and life is self._life:
             self._life = None
             life.guard.communicate(b"\n")
@@ -93,7 +99,7 @@ class Child:
             self._ending_with_agent.discard(execution)
 
     async def recent_stderr(self, seconds: float) -> str:
-        return ""
+        return life.relay.recent(seconds) if (life := self._life) and life.relay else ""
 
     async def load(self) -> Load | None:
         return self._life.group.load() if self._life else None
@@ -114,17 +120,26 @@ class Child:
             start_new_session=True,
         )
         assert guard.stdin
+        relay = StderrRelay.open(self._stderr_writer)
+        stdout, stderr = (relay.stdout, relay.stderr) if relay else (None, None)
         try:
-            process = subprocess.Popen(command, env=variables, start_new_session=True)
+            process = subprocess.Popen(command, env=variables, stdout=stdout, stderr=stderr, start_new_session=True)
         except (OSError, ValueError):
+            if relay:
+                relay.close()
             guard.communicate()
             raise
         guard.stdin.write(b"%d\n" % process.pid)
         group = Group(process.pid, self._mark)
-        return _Life(group, guard, asyncio.create_task(self._watch(exit_of(process), group, command), name="exit"))
+        watch = asyncio.create_task(self._watch(exit_of(process), group, command, relay), name="exit")
+        return _Life(group, guard, watch, relay)
 
-    async def _watch(self, exited: "asyncio.Future[int]", group: Group, command: Sequence[str]) -> None:
+    async def _watch(
+        self, exited: "asyncio.Future[int]", group: Group, command: Sequence[str], relay: StderrRelay | None
+    ) -> None:
         code = await exited
+        if relay:
+            await relay.agent_exited()
         try:
             restarted = code == 0 and await _left_a_copy(group, command)
         except OSError:  # out of descriptors, say: the exit must be told all the same

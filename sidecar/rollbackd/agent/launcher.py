@@ -136,7 +136,9 @@ class Launcher:
         return await self._ask(timeout + ANSWER_TIMEOUT, wire.parse_ran, "run", *words, files=files) or Ran("cancelled")
 
     async def recent_stderr(self, seconds: float) -> str:
-        return ""
+        if not self._has_run:
+            return ""
+        return await self._ask(ANSWER_TIMEOUT, wire.parse_stderr, "stderr", wire.micros(seconds)) or ""
 
     async def load(self) -> Load | None:
         return await self._ask(ANSWER_TIMEOUT, wire.parse_load, "load")

@@ -16,6 +16,7 @@ KEEP says how many of the launcher's own words come first, and -1 means all.
     resume ID                        answer ID LASTED_UNTIL_NOW LENGTH
     load ID                          answer ID RUNNABLE CPU, or answer ID unknown
     mapped ID                        answer ID INODE..., or answer ID unknown
+    stderr ID PERIOD                 answer ID xOUTPUT, from that long before the latest run ended, or before now
 
 IN and OUT say whether the command's stdin and stdout are descriptors. Those cross the socket in order, each no later
 than its line, so the two containers need no common path or user.
@@ -32,7 +33,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from rollbackd.agent.runner import MAX_OUTPUT, Changes, Ended, Load, Ran, describe_exit
+from rollbackd.agent.runner import MAX_OUTPUT, MAX_STDERR, Changes, Ended, Load, Ran, describe_exit
 
 MAX_LINE = 128 * 1024
 LONGEST_WAIT = 1e9
@@ -96,6 +97,10 @@ def parse_answer(text: str) -> tuple[int, str]:
 def parse_ran(text: str) -> Ran:
     outcome, code, output = _fields(rf"({'|'.join(_OUTCOMES)}) {_CODE} {_TEXT}", text)
     return Ran(_OUTCOMES[outcome], int(code), _unhex(output))
+
+
+def parse_stderr(text: str) -> str:
+    return _unhex(_fields(rf"x([0-9a-f]{{0,{2 * MAX_STDERR}}})", text)[0])
 
 
 def parse_paused(text: str) -> bool:
