@@ -47,6 +47,21 @@ def test_a_known_command_runs_under_the_launcher(container, resource, command):
     assert injection_of(result).mode == "inPlace"
 
 
+@pytest.mark.parametrize(
+    ("container", "expected"),
+    [
+        ({}, "FallbackToLogsOnError"),
+        ({"terminationMessagePath": "/dev/termination-log"}, "FallbackToLogsOnError"),
+        ({"terminationMessagePath": "/data/last-words"}, "File"),
+        ({"command": ["run"]}, "File"),
+    ],
+    ids=["no path", "the default path", "the user's own path", "in place"],
+)
+def test_in_replace_mode_a_failed_agents_log_becomes_its_termination_message(container, expected):
+    result = injected(pod(container=container | {"terminationMessagePolicy": "File"}))
+    assert agent(result)["terminationMessagePolicy"] == expected
+
+
 def test_with_no_known_command_the_pod_is_replaced():
     result = injected(pod(container={"args": ["-v"]}))
     assert (config(result).in_place, injection_of(result).mode, agent(result).get("command")) == (None, "replace", None)

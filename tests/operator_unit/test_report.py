@@ -1,7 +1,9 @@
 import pytest
 
-from rollbackd_operator.agents.report import report_of
+from rollbackd_operator.agents.report import MAX_MESSAGE, report_of
 from rollbackd_operator.injection import injection_of
+from rollbackd_operator.kube.objects import PODS
+from rollbackd_operator.kube.trimming import trimmed
 from tests.operator_unit.world import CREATED, injected, pod
 
 RUNNING, WAITING = {"running": {}}, {"waiting": {}}
@@ -47,6 +49,30 @@ def test_readiness_is_reported_only_where_a_probe_decides_it(ready):
 def test_an_oom_kill_is_named():
     found = report(container("b", 1, RUNNING, ended("a", 137, "OOMKilled")))
     assert (found.running, found.restart_count, found.exit.code, found.exit.oom) == (True, 1, 137, True)
+
+
+def exit_with(**fields):
+    return report(container("b", 1, RUNNING, {"terminated": ended("a")["terminated"] | fields})).exit
+
+
+def test_an_exit_carries_its_start_and_the_end_of_its_message():
+    found = exit_with(startedAt="2001-09-09T01:46:40Z", message="x" * 10_000 + "Error code: 503")
+
+    assert found.started == 1_000_000_000
+    assert len(found.message) == MAX_MESSAGE and found.message.endswith("Error code: 503")
+
+
+@pytest.mark.parametrize("fields", [{}, {"startedAt": None, "message": None}, {"startedAt": "1970-01-01T00:00:00Z"}])
+def test_a_container_that_never_ran_has_no_start(fields):
+    assert (exit_with(**fields).started, exit_with(**fields).message) == (None, "")
+
+
+def test_trimming_keeps_what_an_exit_is_made_of():
+    last = {"terminated": ended("a")["terminated"] | {"startedAt": CREATED, "message": "Error code: 503"}}
+    whole = injected(pod()) | {"status": {"containerStatuses": [container("b", 1, RUNNING, last)]}}
+    found = report_of(trimmed(PODS, whole), injection_of(whole)).exit
+
+    assert (found.started, found.message) == (found.time, "Error code: 503")
 
 
 @pytest.mark.parametrize("reason", ["Unknown", "ContainerStatusUnknown"])

@@ -47,6 +47,7 @@ from rollbackd_operator.kube.objects import Object
 from rollbackd_operator.settings import Settings
 
 SCRAPE_ANNOTATIONS = {"prometheus.io/scrape": "true", "prometheus.io/port": str(PORT), "prometheus.io/path": "/metrics"}
+DEFAULT_MESSAGE_PATH = "/dev/termination-log"
 
 
 def inject(pod: Object, resource: Object, workload: Workload, settings: Settings, public_key: str) -> Object:
@@ -93,6 +94,8 @@ def with_sidecar(
     if config.in_place:
         taken = {agent["name"]: take_over(agent, policy, config.in_place)}
         sidecar["env"].append(variable(TAKEN_VARIABLE, json.dumps(taken, sort_keys=True)))
+    else:
+        _report_last_output(agent)
     _add_sidecar(spec, sidecar, policy, settings)
     _mark(pod.setdefault("metadata", {}), injection, settings)
     return pod
@@ -139,6 +142,15 @@ def _connect(agent: Object, policy: Policy) -> None:
         {"name": SHARED_VOLUME, "mountPath": SHARED_FOLDER},
         {"name": GIVEN_VOLUME, "mountPath": GIVEN_FOLDER, "readOnly": True},
     ]
+
+
+def _report_last_output(agent: Object) -> None:
+    """Has the kubelet put the end of a failed agent's log in its status, where we can tell an outage from a fault.
+
+    The API server has filled in `File` by now, so only a path of the user's own shows that they made a choice.
+    """
+    if (agent.get("terminationMessagePath") or DEFAULT_MESSAGE_PATH) == DEFAULT_MESSAGE_PATH:
+        agent["terminationMessagePolicy"] = "FallbackToLogsOnError"
 
 
 def _init_containers_on(mounts: tuple[Mount, ...], spec: Object) -> tuple[str, ...]:

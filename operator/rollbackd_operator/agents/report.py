@@ -8,6 +8,8 @@ from rollbackd_operator.kube.objects import Object, dig, is_deleted, true_condit
 
 # What the kubelet says of a container that it lost, as in a reboot. That is no failure of the agent's.
 _LOST = {"ContainerStatusUnknown", "Unknown"}
+# The kubelet's own limit. The end is kept, since that is where the error is.
+MAX_MESSAGE = 4096
 
 
 def report_of(pod: Object, injection: Injection) -> Report:
@@ -64,4 +66,12 @@ def _last_exit(status: Object) -> Exit | None:
         code=ended["exitCode"],
         oom=ended.get("reason") == "OOMKilled",
         time=datetime.fromisoformat(ended["finishedAt"]).timestamp(),
+        started=_start_time(ended),
+        message=(ended.get("message") or "")[-MAX_MESSAGE:],
     )
+
+
+def _start_time(ended: Object) -> float | None:
+    """For a container that could not be started, the runtime gives no time or the epoch."""
+    started = datetime.fromisoformat(ended["startedAt"]).timestamp() if ended.get("startedAt") else 0
+    return started if started > 0 else None
