@@ -13,7 +13,7 @@ from rollbackd.journal.history import History
 from rollbackd.journal.records import Failure, Restart
 from rollbackd.journal.writer import Journal
 from rollbackd.protocol.status import Status
-from rollbackd.views.conditions import recent_incidents
+from rollbackd.views.conditions import recent_incidents, unblamed_failures
 
 Row = tuple[str, str, float]
 """A name without its prefix, a meaning and a value."""
@@ -90,11 +90,13 @@ class Metrics(Collector):
 
     def _of_recoveries(self, status: Status, own: Counts) -> list[Row]:
         history, unsaved = self._journal.history, len(self._unsaved())
+        unblamed = unblamed_failures(history, time.time())
         return [
             ("held", "1 while the agent is held.", status.held),
             ("effects_in_doubt", "Effects and compensations that wait for a person.", own.effects_in_doubt),
             ("on_fallback", "1 while a fallback runs in the agent's place.", history.fallback is not None),
             ("recent_incidents", "Incidents in the last hour.", recent_incidents(history, time.time())),
+            ("unblamed_failures", "Failures in the last 15 minutes that rolled nothing back.", unblamed),
             ("unsaved_failures_total", "Failures whose state could not be saved.", history.unsaved_failures + unsaved),
             ("last_loss_seconds", "The work that the last whole restore set aside.", history.outcomes.loss),
         ]

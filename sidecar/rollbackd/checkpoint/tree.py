@@ -17,9 +17,9 @@ from rollbackd.checkpoint.listings import Entry as Entry
 from rollbackd.checkpoint.packs import MAX_PIECE
 from rollbackd.checkpoint.pieces import Pieces
 from rollbackd.checkpoint.scope import Role, Scope, database_of, is_within
-from rollbackd.journal.slots import FORMAT
 from rollbackd.store.interface import NewerFormat
 
+FORMAT = 1
 _PATTERNS = ("exclude", "transient", "preserve")
 
 

@@ -9,16 +9,21 @@ class Backlog:
     """The first of the whole agent's, and the first of each session's, which outlasts a restart for another."""
 
     def __init__(self) -> None:
-        self._found: dict[str | None, Finding] = {}
+        self._found: dict[str | None, tuple[Finding, float]] = {}
 
-    def add(self, found: Finding) -> None:
+    def add(self, found: Finding, now: float) -> None:
         if found.session is None or len(self._found) < MAX_SESSIONS:
-            self._found.setdefault(found.session, found)
+            self._found.setdefault(found.session, (found, now))
 
     def take(self, sessions_too: bool) -> Finding | None:
         if None in self._found:
-            return self._found.pop(None)
-        return self._found.pop(next(iter(self._found))) if sessions_too and self._found else None
+            return self._found.pop(None)[0]
+        return self._found.pop(next(iter(self._found)))[0] if sessions_too and self._found else None
+
+    def worked(self, session: str, began: float) -> None:
+        """Drops that session's finding, if the work that it has just done began after that was found."""
+        if session in self._found and self._found[session][1] < began:
+            del self._found[session]
 
     def drop(self, session: str | None) -> None:
         """That session's or, for None, all."""

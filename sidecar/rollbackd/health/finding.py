@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rollbackd.journal.records import Evidence
 from rollbackd.policy.recover import Detected
 
 
@@ -11,6 +12,8 @@ class Finding(NamedTuple):
     detail: str
     onset: float
     session: str | None = None
+    evidence: Evidence = "none"
+    because: str = ""
 
 
 @dataclass

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rollbackd.health.finding import Finding, Timer
 from rollbackd.health.probes import ProbeState, budget, time_to_start
 from rollbackd.health.sessions import Sessions
-from rollbackd.health.track import Track
+from rollbackd.health.track import Track, digest_of
+from rollbackd.health.work import Work
 from rollbackd.journal.records import SignalKind
 from rollbackd.policy.checks import Probe
-from rollbackd.policy.detect import DetectPolicy
+from rollbackd.policy.detect import DEFAULT_HEARTBEAT_TIMEOUT, DetectPolicy
 from rollbackd.protocol.signals import ProgressCall
 
 
@@ -27,6 +29,18 @@ class Start:
     was_ready: bool = False
     adopted: bool = False
     """It was running before the sidecar, which may have missed some of its signals."""
+    seen_steps: Collection[str] = ()
+    """Hashes of the progress that earlier runs in this incident reported."""
+    silenced: bool = False
+    """It has been restarted for its silence, and has done no work since."""
+
+
+class Progress(NamedTuple):
+    """What one report of progress has shown."""
+
+    completes_loop: bool
+    work_began: float | None
+    """If it reports work, the earliest that this work can have begun."""
 
 
 class Life:
@@ -46,8 +60,15 @@ class Life:
         self._turn_ended: float | None = None
         self._candidates: dict[int, float] = {}
         self._rejected: set[int] = set()
+        self.work = Work(start.confirm_after, frozenset(start.seen_steps))
+        self._idle_beats: tuple[float, float] | None = None
+        """The first and the last of the heartbeats that it has sent without a break while idle."""
+        if "idle heartbeats" in self.armed:
+            self.whole.heartbeat_timeout = policy.heartbeat_timeout or DEFAULT_HEARTBEAT_TIMEOUT
         if "heartbeat" in self.armed:
-            self.whole.hang = Timer(now, self.whole.heartbeat_timeout if start.under_way else self._startup)
+            prompt = self.always_beats and not start.under_way
+            limit = max(0 if start.under_way else self._startup, self.whole.heartbeat_timeout)
+            self.whole.hang = Timer(now, self._startup if prompt else limit)
         if "progress" in self.armed and not start.idle:
             self.whole.stall = Timer(now, max(0 if start.under_way else self._startup, self.whole.progress_timeout))
         for probe in start.probes:
@@ -56,6 +77,8 @@ class Life:
     def succeed(self, earlier: "Life") -> None:
         """That one ended by asking for a restart, which is no failure, so what it has proved still counts."""
         self._since, self._changed = earlier._since, earlier._changed
+        if earlier.worked(self.began):
+            self.work.inherit()
         self._candidates = earlier._candidates | self._candidates
         spans = earlier._spans(without_progress=False)
         firsts = [span[0] for span in spans if span]
@@ -71,18 +94,30 @@ class Life:
         self._heard(session, earliest, now)
         if session is None:
             self.armed.add("heartbeat")
+            self._note_idle_beat(now)
 
-    def progress(self, call: ProgressCall, now: float) -> bool:
-        """Says whether it completes a loop."""
+    def progress(self, call: ProgressCall, now: float) -> Progress:
         track = self._heard(call.session, now, now)
         self.armed |= {"progress", "sessions"} if call.session else {"progress"}
-        self._has_progressed = True
+        if call.idle:
+            self.armed.add("idle")
+        self._has_progressed, self._idle_beats = True, self._idle_beats if call.idle else None
         if call.session:
             self.whole.stall = None  # it has gone on to its sessions, which have timers of their own
-        if track.progress(call, now, max(track.waits_until, self.whole.waits_until) > now, self._changed):
+        # The first progress of a turn only says that a request has come, unless it has a result.
+        opens_turn = "idle" in self.armed and not (call.idle or track.in_turn) and call.result is None
+        # The first time that the whole agent turns idle may be the end of its start-up.
+        ends_turn = call.idle and (track.has_been_idle or call.session is not None)
+        previous = track.last_call
+        new = track.progress(call, now, max(track.waits_until, self.whole.waits_until) > now, self._changed)
+        if new:
             self._progress = self._progress[0] if self._progress else now, now
             self._turn_ended = now if call.idle else self._turn_ended
-        return track.loop is not None
+        if new and ends_turn:
+            self.work.turn_ended(now)
+        elif new and not opens_turn:
+            self.work.step(digest_of(call.session, call.step, call.action, call.result)[:4].hex(), now)
+        return Progress(track.loop is not None, previous if new and not opens_turn else None)
 
     def wait(self, seconds: float, session: str | None, now: float) -> None:
         self._hold_sessions(now)
@@ -90,6 +125,13 @@ class Life:
 
     def seen_running(self, now: float) -> None:
         self._seen_running = now
+        passed = all(probe.last_pass is not None for probe in self.probes.values() if probe.kind == "liveness")
+        if self.work.up is None and self.ready and passed:
+            self.work.up = now
+
+    def worked(self, moment: float, survived: float | None = None) -> bool:
+        """Whether it did work before that moment. `Work.done_by` says what counts."""
+        return self.work.done_by(moment, "progress" in self.armed, survived)
 
     def excuse(self, seconds: float, now: float) -> None:
         """Time in which the agent could not run, or nobody was listening, does not count against it."""
@@ -103,14 +145,19 @@ class Life:
     def finding(self, now: float) -> Finding | None:
         """Each is found once. The whole agent's come first, as they may be the cause of a session's."""
         self._hold_sessions(now)
-        found = self.whole.finding(now, self.began)
+        found = self._weighed(self.whole.finding(now, self.began), now)
         for probe in self.probes.values():
             found = found or probe.finding(now)
         for track in self.sessions.busy:
-            found = found or track.finding(now, self.began)
+            found = found or self._weighed(track.finding(now, self.began), now)
         if not found:
             self.sessions.settle(now)
         return found
+
+    @property
+    def always_beats(self) -> bool:
+        """Whether its heartbeats are expected at all times. Many agents send them only while they work."""
+        return "heartbeat" in self.armed and (bool(self._policy.heartbeat_timeout) or "idle heartbeats" in self.armed)
 
     @property
     def idle(self) -> bool:
@@ -127,7 +174,7 @@ class Life:
     @property
     def ready(self) -> bool:
         readiness = [probe for probe in self.probes.values() if probe.kind == "readiness"]
-        heard = "heartbeat" not in self.armed or self._first_sign is not None
+        heard = not self.always_beats or self._first_sign is not None
         begun = heard and self.started_up and all(probe.last_pass is not None for probe in readiness)
         return (begun or self.start.was_ready) and not any(probe.failing for probe in readiness)
 
@@ -159,8 +206,9 @@ class Life:
         self._candidates.pop(number, None)
         self._rejected.add(number)
 
-    def doubt(self) -> None:
+    def doubt(self, now: float) -> None:
         """There was a failure, though the agent goes on."""
+        self.work.doubt(now)
         self._candidates.clear()
 
     def promote(self, valid: Callable[[int], bool] = lambda _: True) -> tuple[int, ...]:
@@ -183,6 +231,31 @@ class Life:
             return False
         after = self.start.confirm_after
         return track.last_progress >= track.first_progress + after or (track.turn_ended or 0) >= self.began + after
+
+    def _weighed(self, found: Finding | None, now: float) -> Finding | None:
+        """Silence past a timeout that nobody set may only mean that the agent has nothing to do."""
+        if not found or found.cause == "loop":
+            return found
+        if found.cause == "hang":
+            certain = self._policy.heartbeat_timeout or (self.always_beats and not found.session)
+            setting = "heartbeatTimeout"
+        else:
+            certain, setting = self._policy.progress_timeout or "idle" in self.armed, "progressTimeout"
+        if certain:
+            return found
+        if self.start.silenced and not self.worked(now):
+            return None
+        because = f"it may only have had nothing to do; set detect.{setting} if such a silence is a failure"
+        return found._replace(evidence="silence", because=because)
+
+    def _note_idle_beat(self, now: float) -> None:
+        first, last = self._idle_beats or (now, now)
+        first = first if now - last < DEFAULT_HEARTBEAT_TIMEOUT else now
+        self._idle_beats = (first, now) if self.idle and "idle" in self.armed else None
+        if self._idle_beats and now - first >= DEFAULT_HEARTBEAT_TIMEOUT and not self._policy.heartbeat_timeout:
+            self.armed.add("idle heartbeats")
+            self.whole.heartbeat_timeout = DEFAULT_HEARTBEAT_TIMEOUT
+            self.whole.heard(now, now)
 
     def _worked_after(self, moment: float, without_progress: bool) -> bool:
         spans, after = self._spans(without_progress), self.start.confirm_after

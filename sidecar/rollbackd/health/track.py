@@ -5,15 +5,15 @@ import json
 
 from rollbackd.health.cycles import Cycles
 from rollbackd.health.finding import Finding, Timer
-from rollbackd.policy.detect import DEFAULT_HEARTBEAT_TIMEOUT, DEFAULT_PROGRESS_TIMEOUT, DetectPolicy
+from rollbackd.policy.detect import DEFAULT_SILENCE, DetectPolicy
 from rollbackd.policy.duration import format_duration
 from rollbackd.protocol.signals import ProgressCall
 
 
 class Track:
     def __init__(self, policy: DetectPolicy, session: str | None, now: float) -> None:
-        self.heartbeat_timeout = policy.heartbeat_timeout or DEFAULT_HEARTBEAT_TIMEOUT
-        self.progress_timeout = policy.progress_timeout or DEFAULT_PROGRESS_TIMEOUT
+        self.heartbeat_timeout = policy.heartbeat_timeout or DEFAULT_SILENCE
+        self.progress_timeout = policy.progress_timeout or DEFAULT_SILENCE
         self.hang: Timer | None = None
         self.stall: Timer | None = None
         """None while it is idle."""
@@ -26,8 +26,14 @@ class Track:
         self._session, self._repeats = session, policy.loop_repeats
         self._cycles = Cycles(self._repeats)
         self.loop: Finding | None = None
-        self._in_turn = False
+        self.in_turn = False
+        self.last_call: float | None = None
+        """Of its latest progress, new or not."""
         self._idle_call: bytes | None = None
+
+    @property
+    def has_been_idle(self) -> bool:
+        return self._idle_call is not None
 
     def heard(self, earliest: float, now: float) -> None:
         """A signal came between the two times. Each rule takes the one that is harder on a hasty verdict."""
@@ -53,12 +59,12 @@ class Track:
 
         `changed` says that the state has changed in this life.
         """
-        self.step = call.step or self.step
+        self.step, self.last_call = call.step or self.step, now
         if call.idle:
             return self._rest(call, now, changed)
         new = True
         if call.action is not None:
-            digest = _digest(call.action, call.result)
+            digest = digest_of(call.action, call.result)
             new = not self._cycles.is_repeat(digest)
             loop = self._cycles.add(digest, now)
             if waiting:
@@ -68,7 +74,7 @@ class Track:
                 self.loop = Finding("loop", f"{what} came {self._repeats} times", loop.first_repeat, self._session)
         if new:
             self.stall = Timer(now, self.progress_timeout)
-            self._in_turn = True
+            self.in_turn = True
             self._advanced(now)
         return new
 
@@ -91,11 +97,11 @@ class Track:
 
     def _rest(self, call: ProgressCall, now: float, changed: bool) -> bool:
         """The end of a turn is progress. Saying `idle` again is not, unless the call tells of other work."""
-        digest = _digest(call.step, call.action, call.result)
+        digest = digest_of(call.step, call.action, call.result)
         # Some agents end every turn with the same step, and say nothing else.
         same_step = changed and self._idle_call == digest and call.step is not None and call.action is None
-        worked = self._in_turn or same_step or self._idle_call not in (None, digest)
-        self.stall, self._in_turn, self._idle_call, self._cycles = None, False, digest, Cycles(self._repeats)
+        worked = self.in_turn or same_step or self._idle_call not in (None, digest)
+        self.stall, self.in_turn, self._idle_call, self._cycles = None, False, digest, Cycles(self._repeats)
         if self._session:
             self.hang = None
         if worked:
@@ -108,5 +114,5 @@ class Track:
         self.last_progress = now
 
 
-def _digest(*values: object) -> bytes:
+def digest_of(*values: object) -> bytes:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).digest()

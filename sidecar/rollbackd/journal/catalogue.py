@@ -22,6 +22,8 @@ from rollbackd.journal.records import (
 from rollbackd.protocol.calls import Verdict
 
 SHRINK_PINS = 20
+IDLE_SPELL = 600.0
+"""A longer time with no change to the state is not counted as work."""
 
 
 @dataclass
@@ -78,6 +80,23 @@ class Catalogue:
             if child.sha256 != checkpoint.sha256:
                 first_change = child.since
         return max(0, now - first_change)
+
+    def losses(self, newest: int) -> Iterator[tuple[Checkpoint, float]]:
+        """Each ancestor of `newest`, with the seconds of work that going back to it would discard.
+
+        That is the time from the first change after it to the last change, less any idle spells in between.
+        """
+        loss, next_change = 0.0, None
+        for child, checkpoint in pairwise(self.lineage(newest)):
+            if child.sha256 != checkpoint.sha256:
+                pause = 0 if next_change is None else next_change - child.time
+                loss += max(0, child.time - child.since + (pause if pause <= IDLE_SPELL else 0))
+                next_change = child.since
+            yield checkpoint, loss
+
+    def work_lost(self, newest: int, number: int) -> float:
+        """The same, for one ancestor."""
+        return max((loss for checkpoint, loss in self.losses(newest) if checkpoint.number >= number), default=0)
 
     def _catalogue(self, record: Record) -> None:
         match record:

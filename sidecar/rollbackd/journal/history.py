@@ -29,14 +29,17 @@ from rollbackd.journal.records import (
     Record,
     Restart,
     Restore,
+    Resumed,
     Retention,
     Reused,
     Revision,
     Shrank,
     SignalKind,
+    Stopped,
     Unreverted,
     Up,
     Window,
+    Worked,
 )
 from rollbackd.journal.recoveries import Recoveries
 
@@ -80,6 +83,12 @@ class History(Recoveries):
                 self._drop_pending()
             case Up():
                 self.outcomes.came_up(record)
+            case Worked():
+                self._worked()
+            case Stopped():
+                self.stopped_at = self.head
+            case Resumed():
+                self._resumed(record)
             case Named():
                 self.name_characters += record.characters
             case Failure():
@@ -133,7 +142,7 @@ class History(Recoveries):
         self.last_failure = self.last_failure and without_reason(self.last_failure)
         if self.drill and self.drill.result:
             self.drill.result = without_reason(self.drill.result)
-        for incident in filter(None, (self.incident, *self.sessions.values())):
+        for incident in filter(None, (self.incident, self.closed_incident, *self.sessions.values())):
             incident.first, *incident.failures = map(without_reason, (incident.first, *incident.failures))
         for alerted in self.outcomes.alerts.values():
             alerted.failure = without_reason(alerted.failure)

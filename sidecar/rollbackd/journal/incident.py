@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from rollbackd.journal.records import Decision, Drilled, Failure
+from rollbackd.journal.records import Decision, Drilled, Failure, RecoveryState
 
 RECENT = 20
-SHORT_LIVES = 3
+MAX_STEPS = 1000
 
 
 @dataclass
 class Incident:
-    """The recoveries since a first failure, none of them confirmed yet."""
+    """The failures and recoveries since a first failure, until the agent is well again."""
 
     first: Failure
     failed_state: int | None = None
@@ -19,17 +19,27 @@ class Incident:
     """Of the ledger, at the first failure."""
     failures: list[Failure] = field(default_factory=list)
     """The latest, and beside them the last of the primary and of each fallback."""
-    resumed: bool = False
+    state: RecoveryState = field(default_factory=RecoveryState)
+    """That of the last decision to have taken effect."""
+    newest: int | None = None
+    """The user's newest work: the state that the agent last left, other than in a trial or on a fallback."""
+    tips: dict[int, int] = field(default_factory=dict)
+    """For each older checkpoint that was tried, the state that the agent left it in."""
     tries: list[Decision] = field(default_factory=list)
+    """The decisions to restore an older state."""
     fallbacks: list[str] = field(default_factory=list)
     """Those that have been tried."""
     marked: set[int] = field(default_factory=set)
-    worked: list[int] = field(default_factory=list)
-    """While the failed state is tried again: the state that was working, then its newest good ancestor."""
+    """The checkpoints that are bad only because they failed in this incident."""
+    steps: list[str] = field(default_factory=list)
+    """Hashes of the progress that its runs have reported."""
+    worked: bool = False
+    """Whether the agent has done work since the last failure or restore."""
+    reopened: bool = False
 
     @property
-    def of_short_lives(self) -> bool:
-        return self.first.session is None and self.first.streak >= SHORT_LIVES
+    def on_newest(self) -> bool:
+        return self.state.older is None and self.state.stage != "on_fallback"
 
     @property
     def onset(self) -> float:
@@ -41,6 +51,9 @@ class Incident:
         lasts = {each.fallback: at for at, each in enumerate(failures)}.values()
         self.failures = [each for at, each in enumerate(failures) if at in lasts or at >= len(failures) - RECENT]
         self.failed_state = self.failed_state or failure.checkpoint
+        self.steps, self.worked = list(dict.fromkeys([*self.steps, *failure.steps]))[:MAX_STEPS], False
+        if self.on_newest:
+            self.newest = failure.checkpoint or self.newest
 
 
 @dataclass

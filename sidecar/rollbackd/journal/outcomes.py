@@ -33,7 +33,7 @@ class Outcomes:
     def decided(self, decision: Decision, failure: Failure | None) -> None:
         """`failure` is the open incident's latest."""
         self.under_way = None
-        if not failure or decision.cause == "manual" or decision.action == "retest":
+        if not failure or decision.cause == "manual" or decision.action in ("trial", "retest"):
             return
         if decision.action != "hold":
             self.under_way = Timing(failure.onset, failure.time, decision.time, decision.start_at)

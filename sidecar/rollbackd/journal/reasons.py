@@ -14,7 +14,7 @@ R = TypeVar("R", bound=Record)
 ERASED = "its reason has been erased"
 _HEADER = b"rollbackd reason 1\n"
 _BLANK: dict[type, dict[str, str | None]] = {
-    Failure: {"detail": ERASED, "step": None, "note": ""},
+    Failure: {"detail": ERASED, "step": None, "note": "", "error": None},
     Invalid: {"detail": ERASED},
     Drilled: {"error": ERASED},
 }
@@ -46,7 +46,7 @@ def with_reason(store: Store, record: Record, reason: Text) -> Record:
         return record
     try:
         words = TypeAdapter(dict[str, str | None]).validate_python(json.loads(data.removeprefix(_HEADER)))
-        own = {field: words[field] for field in _BLANK[type(record)]}
+        own = {field: words[field] for field in _BLANK[type(record)].keys() & words.keys()}
         return record.model_validate(record.model_dump() | own)
     except (ValueError, LookupError, RecursionError):
         return record

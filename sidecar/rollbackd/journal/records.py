@@ -11,8 +11,17 @@ from rollbackd.protocol.calls import Consistency, Kind, Message
 from rollbackd.protocol.effects import EffectState
 
 Cause = Literal[Detected, "manual"]
-Step = Literal["resume", "restart", "rollback", "retest", "return", "fallback", "revert", "hold", "drill"]
-SignalKind = Literal["heartbeat", "progress", "sessions"]
+Step = Literal["resume", "restart", "trial", "rollback", "retest", "return", "fallback", "revert", "hold", "drill"]
+"""Only format 1 has `return`."""
+SignalKind = Literal["heartbeat", "progress", "idle", "idle heartbeats", "sessions"]
+Evidence = Literal["proof", "outage", "error", "accusation", "silence", "none"]
+"""What is known of a failure. An `outage` is one that we have seen, and an `error` is the agent's own word for one."""
+Stage = Literal[
+    "restarting", "rolled_back", "trying", "retesting", "returned", "on_fallback", "reverted", "held", "left_running"
+]
+"""`recovery/lifecycle.py` describes these."""
+Pattern = Literal["at_start", "timed", "on_use"]
+"""An agent fails as it starts, at the same time after each start, or when something happens to it."""
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
@@ -38,6 +47,44 @@ class Retention(Message):
     effects: float
     interval: float
     max_loss: float
+
+
+class RecoveryState(Message):
+    """Where the lifecycle stands in an incident. Each decision has the state that it leads to."""
+
+    stage: Stage = "restarting"
+    older: int | None = None
+    """The older checkpoint that the agent was put on. None while it is on the newest state."""
+    proved: bool = False
+    """Whether the newest state is proved bad, so that it is never retested."""
+    failures: int = 0
+    """How often the newest state has failed."""
+    excused_since: float | None = None
+    """Since when each of those failures has had an error that names an outage."""
+    pattern: Pattern = "on_use"
+    margin: float = 0
+    """The seconds that a state must survive to pass a trial, unless the pattern is `on_use`."""
+    needs_use: bool = False
+    """Whether the newest state has failed after surviving a start, so that only work passes a trial."""
+    trials: int = 0
+    failed: tuple[int, ...] = ()
+    """The older checkpoints that have failed."""
+    doubtful: tuple[int, ...] = ()
+    """Those of them that failed before any had passed."""
+    unused: int = 0
+    """How many trials have ended because nothing used the agent."""
+    passed: int | None = None
+    """The newest checkpoint that has passed a trial."""
+    passed_by_work: bool = False
+    with_trial_work: bool = False
+    """Whether the agent was returned to that checkpoint together with what it wrote in the trial."""
+    retests: int = 0
+    refinements: int = 0
+    """The trials since the newest state was found to blame."""
+    gave_up: float | None = None
+    """When the older states ran out."""
+    rounds: int = 0
+    """How often the trials have begun again since."""
 
 
 class _Record(Message):
@@ -220,10 +267,33 @@ class Failure(_Record):
     session: str | None = None
     fallback: str | None = None
     streak: int = 0
+    """How many rollbacks of that session came before it. In format 1 it also counts short runs."""
     streak_began: float = 0
+    """Only format 1 sets this."""
     spared: Literal["observed", "excused"] | None = None
     note: str = ""
     stacks: Text | None = None
+    evidence: Evidence = "none"
+    because: str = ""
+    """The evidence in our own words, which quote nothing of the agent's."""
+    error: str | None = None
+    """The last error that the agent wrote, masked."""
+    uptime: float = 0
+    """From the start of the run to the failure's detection."""
+    lived: float = 0
+    """From the end of the agent's start-up to the onset."""
+    worked: bool = False
+    """Whether the run did work."""
+    steps: tuple[str, ...] = ()
+    """Short hashes of the first and last progress that the run reported."""
+    container: str = ""
+    """A hash of the agent's container."""
+    reopens: bool = False
+    """Whether it continues the last incident, which was closed before the agent had done any work."""
+    repeats: int = 0
+    """How many incidents in a row have ended in a restart, some work, and the same failure."""
+    relapses: int = 0
+    """How many rollbacks in a row have soon been followed by the same failure."""
 
 
 class Decision(_Record):
@@ -232,8 +302,10 @@ class Decision(_Record):
     cause: Cause
     reason: str
     checkpoint: int | None = None
+    state: RecoveryState | None = None
     rung: int | None = None
     bad: int | None = None
+    """Only format 1 sets this and `rung`."""
     start_at: float = Field(0, allow_inf_nan=False)
     key: str | None = None
     fallback: str | None = None
@@ -284,12 +356,34 @@ class Up(_Record):
     type: Literal["up"] = "up"
 
 
+class Worked(_Record):
+    """The agent has done work since its last failure."""
+
+    type: Literal["worked"] = "worked"
+
+
+class Stopped(_Record):
+    """`rollbackd run` has stopped cleanly, so the files stay as head has them unless a person changes them."""
+
+    type: Literal["stopped"] = "stopped"
+
+
+class Resumed(_Record):
+    """The agent is about to start again after a clean stop, or after a person has refused a rollback."""
+
+    type: Literal["resumed"] = "resumed"
+    edited: int | None = None
+    """The checkpoint that holds a person's changes, if there are any."""
+
+
 class Closed(_Record):
     type: Literal["closed"] = "closed"
     confirmed: bool
     reason: str
     compensate: bool = False
     session: str | None = None
+    state: RecoveryState | None = None
+    """Where the incident goes on from if the same failure comes before any work. None if it is over for good."""
 
 
 class Damage(_Record):
@@ -374,6 +468,9 @@ Record = (
     | Loaded
     | Restart
     | Up
+    | Worked
+    | Stopped
+    | Resumed
     | Closed
     | Damage
     | Intent

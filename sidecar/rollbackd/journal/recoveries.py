@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, PlainSerializer
 
 from rollbackd.journal.catalogue import Catalogue
+from rollbackd.journal.format_1 import state_after
 from rollbackd.journal.incident import RECENT, Drill, Incident, Owed
 from rollbackd.journal.ledger import Ledger
 from rollbackd.journal.outcomes import Outcomes
@@ -16,7 +17,9 @@ from rollbackd.journal.records import (
     Decision,
     Drilled,
     Failure,
+    RecoveryState,
     Restore,
+    Resumed,
     Text,
 )
 from rollbackd.journal.revisions import Revert, Revisions
@@ -35,6 +38,16 @@ _Counts = Annotated[
 @dataclass
 class Recoveries(Catalogue):
     incident: Incident | None = None
+    closed_incident: Incident | None = None
+    """The last one, while the agent has stayed up since but has done no work."""
+    silenced: bool = False
+    """Whether the agent has been restarted for its silence, and has done no work since."""
+    unblamed_failures: list[float] = field(default_factory=list)
+    """The times of the latest failures since the last rollback."""
+    stopped_at: int | None = None
+    """Head at a clean stop, until the agent is started again."""
+    edited: int = 0
+    """The latest checkpoint with a person's changes. No automatic rollback goes back past it."""
     sessions: dict[str, Incident] = field(default_factory=dict)
     """The latest incident of each session that has not worked since."""
     incident_times: list[float] = field(default_factory=list)
@@ -65,6 +78,10 @@ class Recoveries(Catalogue):
         return self.decision is not None and self.decision.action == "hold"
 
     @property
+    def pending_restore(self) -> bool:
+        return self.pending is not None and self.pending.checkpoint is not None
+
+    @property
     def revert_done(self) -> Decision | None:
         """A revert whose state is back, until its incident closes."""
         return self.decision if self.decision and self.decision.back_to and self.pending != self.decision else None
@@ -79,6 +96,9 @@ class Recoveries(Catalogue):
             self.failure_key = failure.key
         if failure.stacks:
             self.stacks = [*self.stacks, (failure.time, failure.stacks)]
+        if not failure.session and failure.spared != "observed":
+            self.silenced |= failure.evidence == "silence"
+            self.unblamed_failures = [*self.unblamed_failures, failure.time][-RECENT:]
         if failure.spared:
             self.last_observed = failure.time if failure.spared == "observed" else self.last_observed
             return
@@ -87,8 +107,10 @@ class Recoveries(Catalogue):
             others = [item for item in self.sessions.items() if item[0] != failure.session]
             self.sessions = dict([*others, (failure.session, incident)][-MAX_SESSIONS:])
         else:
+            if failure.reopens and self.closed_incident:
+                self.incident, self.closed_incident.reopened = self.closed_incident, True
             self.incident = incident = self.incident or Incident(failure, position=self.ledger.position)
-            self.last_failure = failure
+            self.last_failure, self.closed_incident = failure, None
         if not incident.failures:
             self.incident_times = [*self.incident_times, failure.time][-RECENT:]
         incident.add(failure)
@@ -105,31 +127,44 @@ class Recoveries(Catalogue):
             return
         self.decision = decision
         if decision.cause == "manual":
-            self.incident = None
+            self._end_incident(None)
         if decision.action == "drill":
             self.drill = Drill(decision)
         elif self.drill and decision.cause == "manual" and decision.checkpoint:
             self.drill.done = True
         if self.incident:
-            self._climbed(self.incident, decision)
+            self._decided_in(self.incident, decision)
 
     def _incident_of(self, decision: Decision) -> Incident | None:
         return self.sessions.get(decision.session) if decision.session else self.incident
 
-    def _climbed(self, incident: Incident, decision: Decision) -> None:
-        if decision.bad is not None:
-            self.bad.add(decision.bad)
-            incident.marked.add(decision.bad)
-        incident.resumed |= decision.action == "resume"
-        if decision.rung in (1, 2):
+    def _decided_in(self, incident: Incident, decision: Decision) -> None:
+        state = decision.state or state_after(decision, incident)
+        if decision.checkpoint and state.stage in ("trying", "rolled_back"):
             incident.tries.append(decision)
         if decision.fallback:
             incident.fallbacks.append(decision.fallback)
             self.fallback, self.fallback_revision = decision.fallback, incident.failures[-1].revision
-        if decision.rung == 4:
-            self.bad -= incident.marked
-            if incident.fallbacks:
-                self.fallback = incident.first.fallback
+        if state.stage in ("held", "left_running") and incident.fallbacks:
+            self.fallback = incident.first.fallback
+        if not decision.checkpoint:  # one that has a checkpoint takes effect only when that is restored
+            self._enter(incident, state)
+
+    def _enter(self, incident: Incident, state: RecoveryState) -> None:
+        self.bad -= incident.marked
+        incident.marked = (set(state.failed) & self.checkpoints.keys()) - self.bad
+        self.bad |= incident.marked
+        incident.state = state
+
+    def _worked(self) -> None:
+        self.closed_incident, self.silenced = None, False
+        if self.incident:
+            self.incident.worked = True
+
+    def _resumed(self, resumed: Resumed) -> None:
+        self.stopped_at = None
+        if resumed.edited:
+            self.edited, self.closed_incident = resumed.edited, None
 
     def _drilled(self, result: Drilled) -> None:
         if drill := self.open_drill:
@@ -150,6 +185,8 @@ class Recoveries(Catalogue):
         if (checkpoint := self.checkpoints.get(restore.checkpoint)) and not (self.pending and self.pending.session):
             self._rewind_ledger(checkpoint)
         self.undoable.restored(restore, self.pending, self)
+        if self.pending and self.pending.checkpoint and self.incident and not self.pending.session:
+            self._moved(self.incident, self.pending)
         if self.pending:
             self._carried_out(self.pending, restore)
         if restore.load:
@@ -160,40 +197,46 @@ class Recoveries(Catalogue):
         self.volumes = restore.volumes
         self.damaged.discard(restore.checkpoint)
 
+    def _moved(self, incident: Incident, decision: Decision) -> None:
+        """A decision's restore has taken the agent from one of the incident's states to another."""
+        left_newest, older = incident.on_newest, incident.state.older
+        left = (self.undoable.latest and self.undoable.latest.replaced) or self.head
+        if left_newest:
+            incident.newest = left
+        elif older and left:
+            incident.tips = {**incident.tips, older: left}
+        self._enter(incident, decision.state or state_after(decision, incident))
+        incident.worked = False
+        # However many states were tried, there is one thing to undo, and nothing once the newest state is back.
+        if incident.state.older is None:
+            self.undoable.cancel()
+        elif not left_newest:
+            self.undoable.leads_to(incident.newest)
+
     def _carried_out(self, decision: Decision, restore: Restore) -> None:
         incident = self._incident_of(decision)
-        failed_state = incident.failed_state if incident else None
-        until = incident.first.time if incident else decision.time
-        self.outcomes.restored(
-            restore, decision, self.loss(failed_state or self.head or 0, decision.checkpoint or 0, until)
-        )
+        failed_state = incident.newest if incident else None
+        base = (decision.state and decision.state.older) or decision.checkpoint or 0
+        self.outcomes.restored(restore, decision, self.work_lost(failed_state or self.head or 0, base))
         self.recoveries[decision.cause, decision.action] += 1
-        if decision.action in ("rollback", "return", "fallback", "revert"):
+        if decision.action in ("rollback", "return", "revert"):
             self.last_rollback = restore.time
-        if incident and not decision.session:
-            incident.worked = self._worked(incident, decision)
+            self.unblamed_failures = self.unblamed_failures if decision.session else []
         if incident and decision.back_to:
             failed = incident.failures[-1].revision
             self.revisions.went_back(Revert(restore.time, failed, failed_state, decision.back_to.revision))
         if decision.key:
             self.restored_keys = [*self.restored_keys, decision.key][-RECENT:]
         if decision.cause == "manual" and decision.action == "rollback":
-            self.shrink = None
+            self.shrink, self.edited = None, min(self.edited, restore.checkpoint)
+        elif decision.cause != "manual":
+            self.stopped_at = None
         if decision.action == "drill" and (drill := self.open_drill):
             drill.done = drill.returned = drill.newest is not None
             drill.newest = drill.newest or self.head
 
-    def _worked(self, incident: Incident, decision: Decision) -> list[int]:
-        if decision.action == "return":
-            return [number for number in incident.worked if number != decision.checkpoint]
-        if decision.action != "retest":
-            return []
-        # Being stopped in the middle of a turn may itself have ruined head.
-        good = self.last_good()
-        return list(dict.fromkeys(filter(None, (self.head, good.number if good else None))))
-
     def _drop_pending(self) -> None:
-        """A restore that was never carried out is no try, so its checkpoint is not blamed for what follows."""
+        """A restore that was never carried out changes nothing, so its checkpoint is not blamed for what follows."""
         if self.drill and (self.drill.newest is None or self.drill.newest in self.damaged):
             self.drill.done = True
         if self.pending and self.pending.checkpoint and not self.pending.session and not self.held:
@@ -204,13 +247,22 @@ class Recoveries(Catalogue):
 
     def _closed(self, closed: Closed) -> None:
         incident, decision, pending = self.incident, self.decision, self.pending
-        if closed.confirmed and incident and decision and (decision.action == "retest" or incident.fallbacks):
-            self.bad -= incident.marked
+        if closed.confirmed and incident and incident.state.stage == "trying":  # a job has finished on an older state
+            self.last_rollback = closed.time
         if closed.compensate and incident:
             self.ledger.make_due(self.ledger.left_behind(incident.position, self.ledger.position))
         # That the agent works says nothing of one session, or of a drill that was asked for meanwhile.
         if closed.confirmed and pending and (pending.session or pending.action == "drill"):
-            self.incident, self.decision = None, None if pending.session else decision
-            return
-        self._drop_pending()
-        self.incident = self.decision = None
+            self.decision = None if pending.session else decision
+        else:
+            self._drop_pending()
+            self.decision = None
+        self._end_incident(closed.state)
+
+    def _end_incident(self, if_reopened: RecoveryState | None) -> None:
+        incident, self.incident, self.closed_incident = self.incident, None, None
+        if incident and incident.state.older is None:  # the newest state is kept, so no other was to blame
+            self.bad -= incident.marked
+            incident.marked = set()
+        if incident and if_reopened and not incident.worked:
+            incident.state, self.closed_incident = if_reopened, incident

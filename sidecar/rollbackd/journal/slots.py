@@ -9,7 +9,8 @@ from rollbackd.journal.reasons import blanked, reason_of, with_reason
 from rollbackd.journal.records import Record, Text
 from rollbackd.store.interface import UNSEALED, NewerFormat, Store
 
-FORMAT = 1
+FORMAT = 2
+READABLE = (1, FORMAT)
 ERASED_SLOT = b"rollbackd erased\n"
 MISSING = "is missing"
 EMPTIED = "has been emptied"
@@ -65,7 +66,7 @@ def decode(sequence: int, data: bytes) -> Slot:
         raise ValueError("does not match its SHA-256")
     try:
         fields = json.loads(line)
-        if fields["format"] != FORMAT:
+        if fields["format"] not in READABLE:
             raise NewerFormat(f"a journal in format {fields['format']!r}")
         if fields["record"]["type"] not in _TYPES:
             raise NewerFormat(f"a journal record of type {fields['record']['type']!r}")

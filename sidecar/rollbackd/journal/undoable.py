@@ -40,6 +40,14 @@ class Undoable:
         elif any(checkpoint.kind == "adopted" for checkpoint in aside):  # a person chose head over other files
             self.latest, self.loading = Undo(restore, replaced), restore.load
 
+    def leads_to(self, number: int | None) -> None:
+        """The latest restore went from one trial's state to another, and undoing it means going back to `number`."""
+        self.latest, self.loading = self.latest and replace(self.latest, replaced=number), False
+
+    def cancel(self) -> None:
+        """The latest restore has put back what the ones before it replaced."""
+        self.latest, self.loading = None, False
+
     def loaded(self, replaced: int | None, history: Catalogue) -> None:
         """What a load overwrites is set aside after its restore, with the files of `replaced`."""
         since = (c for c in history.checkpoints.values() if c.number > self.newest and c.aside and c.kind == "failed")

@@ -10,7 +10,9 @@ from rollbackd.policy.section import Section, require_unique
 from rollbackd.policy.size import Size
 
 DEFAULT_HEARTBEAT_TIMEOUT = 30.0
-DEFAULT_PROGRESS_TIMEOUT = 600.0
+"""For an agent that has been seen to send heartbeats while it is idle."""
+DEFAULT_SILENCE = 600.0
+"""For heartbeats otherwise, and for progress."""
 
 
 class DetectPolicy(Section):
@@ -18,10 +20,14 @@ class DetectPolicy(Section):
         300, description="How long the agent may take after a start to send its first signal, or to pass a probe."
     )
     heartbeat_timeout: PositiveDuration | None = Field(
-        None, description="The silence that counts as a hang. If unset, it is 30s from the agent's first heartbeat on."
+        None,
+        description="The silence that counts as a hang. If unset, it is 30s for an agent that sends heartbeats while "
+        "idle. For others it is 10m, and costs a restart but never a rollback.",
     )
     progress_timeout: PositiveDuration | None = Field(
-        None, description="How long a busy agent may make no progress. If unset, it is 10m from its first progress on."
+        None,
+        description="How long a busy agent may make no progress. If unset, it is 10m from its first progress on, and "
+        "never costs a rollback unless the agent reports when it is idle.",
     )
     loop_repeats: int = Field(
         10, ge=2, description="How often an action with its result, or a cycle of up to 8, must come to be a loop."

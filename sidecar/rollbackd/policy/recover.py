@@ -15,10 +15,10 @@ Detected = Literal["crash", "oom", "hang", "stall", "loop", "unready", "violatio
 class Actions(Section):
     crash: Action = Field("resume", description="After an exit code other than 0 and the restartExitCodes.")
     oom: Action = Field("resume", description="After an out-of-memory kill in a pod.")
-    hang: Action = Field("rollback", description="When heartbeats stop, or a liveness probe fails.")
-    stall: Action = Field("rollback", description="When a busy agent makes no progress.")
-    loop: Action = Field("rollback", description="When it repeats itself.")
-    unready: Action = Field("rollback", description="When it is unready for unreadyTimeout.")
+    hang: Action = Field("resume", description="When heartbeats stop, or a liveness probe fails.")
+    stall: Action = Field("resume", description="When a busy agent makes no progress.")
+    loop: Action = Field("resume", description="When it repeats itself.")
+    unready: Action = Field("resume", description="When it is unready for unreadyTimeout.")
     violation: Action = Field(
         "rollback", description="When a validator fails, a log pattern matches, or the agent reports a failure."
     )
@@ -73,14 +73,21 @@ class RecoverPolicy(Section):
         False, description="Record and report failures, but stop no agent and roll nothing back."
     )
     actions: Actions = Field(
-        Actions(), description="Per cause: resume (restart once, then roll back), rollback, hold or ignore."
+        Actions(),
+        description="Per cause: resume (restart, and roll back only on evidence), "
+        "rollback (go one step back at once), hold or ignore.",
     )
-    attempts: int = Field(10, ge=1, le=1000, description="The tries in one incident, before fallbacks and the hold.")
-    delay: Duration = Field(1, description="The wait before the second try. The first is at once.")
+    attempts: int = Field(
+        10,
+        ge=1,
+        le=1000,
+        description="The most older states that may fail in one incident, before fallbacks and the hold.",
+    )
+    delay: Duration = Field(1, description="The time from the first restart to the second. The first is at once.")
     backoff: float = Field(2, ge=1, le=100, description="Each wait is this many times the one before.")
-    max_delay: Duration = Field(60, description="The longest wait between tries.")
+    max_delay: Duration = Field(60, description="The longest wait between restarts.")
     max_loss: Duration = Field(4 * 3600, description="The most work that an automatic rollback may discard.")
-    hold_retry: PositiveDuration = Field(300, description="The time between plain starts of a held agent.")
+    hold_retry: PositiveDuration = Field(60, description="The time between plain starts of a held agent.")
     objective: PositiveDuration = Field(
         30, description="A recovery that takes longer, from detection to a ready agent and delays aside, alerts."
     )
@@ -89,7 +96,7 @@ class RecoverPolicy(Section):
         False, description="After a confirmed rollback, have the SDK undo the effects that it left behind."
     )
     fallbacks: tuple[Fallback, ...] = Field(
-        (), max_length=10, description="Other agents to try, in order, when the tries have run out."
+        (), max_length=10, description="Other agents to try, in order, when no older state helps."
     )
     hooks: tuple[Hook, ...] = Field((), max_length=20, description="Who is told of failures and recoveries.")
 

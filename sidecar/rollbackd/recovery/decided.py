@@ -8,10 +8,10 @@ from rollbackd.checkpoint.compose import compose
 from rollbackd.checkpoint.errors import CheckpointDamaged
 from rollbackd.checkpoint.selection import under
 from rollbackd.errors import RollbackdError
+from rollbackd.journal.history import History
 from rollbackd.journal.records import Decision
 from rollbackd.journal.writer import Journal
-from rollbackd.policy.recover import RecoverPolicy
-from rollbackd.recovery.decide import pass_over
+from rollbackd.recovery.lifecycle import Rules, Unrestorable, next_step
 from rollbackd.recovery.sessions import files_of
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def carry_out(checkpoints: Checkpoints, decision: Decision, session_paths: tuple
     return checkpoints.restore(made.number, load=not kept)
 
 
-def verify_decided(checkpoints: Checkpoints, policy: RecoverPolicy, prepared: bool) -> None:
+def verify_decided(checkpoints: Checkpoints, rules: Rules, prepared: bool) -> None:
     """Before a pod is deleted: the store must hold the state that dies with it, and the one to come."""
     history = checkpoints.journal.history
     if history.head and prepared:
@@ -59,9 +59,25 @@ def verify_decided(checkpoints: Checkpoints, policy: RecoverPolicy, prepared: bo
             checkpoints.verify(history.pending.checkpoint)
             return
         except CheckpointDamaged as damage:
-            pass_over_damaged(checkpoints.journal, policy, damage)
+            pass_over_damaged(checkpoints.journal, rules, damage)
 
 
-def pass_over_damaged(journal: Journal, policy: RecoverPolicy, damage: CheckpointDamaged) -> None:
+def pass_over_damaged(journal: Journal, rules: Rules, damage: CheckpointDamaged) -> None:
     log.error("%s", damage)
-    journal.append_from(lambda history: pass_over(history, policy, time.time()))
+    journal.append_from(lambda history: _instead_of_pending(history, rules))
+
+
+def _instead_of_pending(history: History, rules: Rules) -> Decision:
+    pending = history.pending
+    assert pending
+    if history.incident and not pending.session:
+        step = next_step(history, rules, Unrestorable(), time.time())
+        assert isinstance(step, Decision)
+        return step
+    return Decision(
+        session=pending.session,
+        action="restart",
+        cause=pending.cause,
+        start_at=pending.start_at,
+        reason=f"checkpoint {pending.checkpoint} is damaged",
+    )

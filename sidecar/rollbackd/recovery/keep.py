@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from rollbackd.journal.history import History
 from rollbackd.journal.records import Checkpoint, Retention
 from rollbackd.policy.model import Policy
-from rollbackd.recovery.reach import in_reach
+from rollbackd.recovery.search import eligible
 
 RECENT_REVISIONS = 5
+SPREAD = 12
+"""Each doubling of the distance from head keeps at least `keep.last` divided by this many checkpoints."""
 
 
 def retention_of(policy: Policy) -> Retention:
@@ -29,7 +31,7 @@ def keep(history: History, retention: Retention, now: float) -> set[int]:
         # By time as well as by count, so that an agent cannot flush its history by asking for checkpoints.
         for span, count in ((retention.interval, retention.last), (3600, retention.hourly), (86400, retention.daily)):
             kept |= _one_from_each(history, checkpoints, span, count)
-    return kept & history.checkpoints.keys()
+    return (kept | _spread_within_max_loss(history, retention)) & history.checkpoints.keys()
 
 
 def in_use(history: History) -> set[int]:
@@ -39,19 +41,41 @@ def in_use(history: History) -> set[int]:
     if owed := history.owed:
         numbers |= {owed.checkpoint, owed.replaced}
     if incident := history.incident:
-        numbers |= {incident.failed_state, *incident.worked, *(made.checkpoint for made in incident.tries)}
+        numbers |= {
+            incident.failed_state,
+            incident.newest,
+            *incident.tips,
+            *incident.tips.values(),
+            incident.state.older,
+        }
     return {number for number in numbers if number}
 
 
 def _essential(history: History, retention: Retention) -> set[int]:
     last_good = history.last_good()
-    numbers = {history.head, history.newest, history.started_from, *history.pinned, *in_use(history)}
+    numbers = {history.head, history.newest, history.started_from, history.edited, *history.pinned, *in_use(history)}
     numbers |= {last_good.number if last_good else None, max(history.good - history.bad, default=None)}
     numbers |= {upgrade.checkpoint if (upgrade := history.revisions.upgrade) else None}
     numbers.update(_last_good_by_revision(history))
     if incident := history.incident:
-        numbers |= {checkpoint.number for checkpoint in in_reach(history, incident, retention.max_loss)}
+        numbers |= {checkpoint.number for checkpoint in eligible(history, incident, retention.max_loss)}
     return {number for number in numbers if number}
+
+
+def _spread_within_max_loss(history: History, retention: Retention) -> set[int]:
+    """Head's ancestors, further apart the further back they are, so that a search loses little more than it must."""
+    if not (density := retention.last // SPREAD) or not history.head:
+        return set()
+    newest_in: dict[tuple[int, int], int] = {}
+    unfit = history.bad | history.damaged
+    for checkpoint, loss in history.losses(history.head):
+        if loss > retention.max_loss:
+            break
+        if checkpoint.kind != "failed" and checkpoint.number not in unfit:
+            # The groups are aligned on powers of two, so that a later prune wants none that this one dropped.
+            level = max(0, ((history.head - checkpoint.number) // density).bit_length() - 1)
+            newest_in.setdefault((level, checkpoint.number >> level), checkpoint.number)
+    return set(newest_in.values())
 
 
 def _last_good_by_revision(history: History) -> list[int]:

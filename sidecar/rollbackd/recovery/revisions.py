@@ -3,7 +3,7 @@
 import time
 
 from rollbackd.journal.records import Closed, Primary, Unreverted
-from rollbackd.recovery.decide import start_afresh
+from rollbackd.recovery.lifecycle import start_afresh
 from rollbackd.recovery.steps import Recovery
 from rollbackd.recovery.upgrades import arrival, is_awaited
 
@@ -14,21 +14,26 @@ def note_revision(recovery: Recovery, may_revert: bool) -> None:
 
 
 def give_up_revert(recovery: Recovery, reason: str) -> None:
-    """The ladder goes on from where it was."""
+    """The search for an older state goes on from where it was."""
     if (pending := recovery.journal.history.pending) and pending.back_to:
         recovery.journal.append(Unreverted(reason=reason))
         recovery.decide(pending.cause)
 
 
-def close_outdated_incident(recovery: Recovery) -> None:
-    """A new revision may be the fix, so it is neither held, nor judged by the old one's failures, nor replaced."""
+def close_outdated_incident(recovery: Recovery, container: str) -> None:
+    """A new revision or container may be the fix, so it is neither held nor judged by the old one's failures."""
     journal, revision, observe_only = recovery.journal, recovery.checkpoints.revision, recovery.policy.observe_only
     history = journal.history
-    reason = "recover.observeOnly is set" if observe_only else "the agent has a new revision"
+    last = history.incident.failures[-1] if history.incident else None
     reverted = history.revert_done and is_awaited(history.revert_done, recovery.own)
-    outdated = history.incident and history.incident.failures[-1].revision != revision and not reverted
+    reason = "the agent has a new revision"
+    outdated = last and last.revision != revision and not reverted
+    if observe_only:
+        reason = "recover.observeOnly is set"
+    elif last and container and last.container not in ("", container) and not (outdated or reverted):
+        outdated, reason = True, "the agent's container has changed"
     if history.incident and (outdated or observe_only or (history.revert_done and not reverted)):
-        if decision := start_afresh(history, reason, time.time()):
+        if decision := start_afresh(history, recovery.rules, reason, time.time()):
             journal.append(decision)
             recovery.restore_decided()
         journal.append(Closed(confirmed=False, reason=reason))

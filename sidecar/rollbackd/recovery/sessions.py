@@ -11,7 +11,7 @@ from rollbackd.journal.incident import Incident
 from rollbackd.journal.records import Decision, Failure
 from rollbackd.policy.model import SESSION
 from rollbackd.policy.recover import RecoverPolicy
-from rollbackd.recovery.reach import in_reach, next_to_try
+from rollbackd.recovery.search import eligible, from_before, next_older
 
 STREAK_WINDOW = 3600.0
 
@@ -54,12 +54,16 @@ def tries_so_far(history: History, failure: Failure) -> int:
 
 def decide_session(history: History, policy: RecoverPolicy, failure: Failure, now: float) -> Decision | None:
     """For a failure whose state is saved, and that is not in the history yet. It marks no checkpoint bad."""
-    incident = history.sessions[failure.session or ""] if failure.streak else Incident(failure, failure.checkpoint)
-    tried = [history.checkpoints[n] for made in incident.tries if (n := made.checkpoint) and n in history.checkpoints]
-    reachable = in_reach(history, incident, policy.max_loss)
-    if (number := next_to_try(history, incident.first.onset, reachable, tried, policy.attempts)) is None:
+    fresh = Incident(failure, failure.checkpoint, newest=failure.checkpoint)
+    incident = history.sessions[failure.session or ""] if failure.streak else fresh
+    tried = [made.checkpoint for made in incident.tries if made.checkpoint]
+    # A state that was saved at a failure may hold this session's fault, so a good one is preferred.
+    found = [c for c in eligible(history, incident, policy.max_loss) if c.kind != "failed" or c.number in history.good]
+    numbers = from_before(history, found, incident.first.onset, wholly=True)
+    good = [number for number in numbers if history.verdict(number) == "good"]
+    if not (number := next_older(good, tried, policy.attempts) or next_older(numbers, tried, policy.attempts)):
         return None
-    reason = f"it failed again after checkpoint {tried[-1].number}" if tried else "it is from before the onset"
+    reason = f"it failed again after checkpoint {tried[-1]}" if tried else "it is from before the onset"
     return Decision(
         time=now, action="rollback", cause=failure.cause, checkpoint=number, session=failure.session, reason=reason
     )

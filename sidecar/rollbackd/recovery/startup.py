@@ -11,6 +11,8 @@ from rollbackd.checkpoint.volume import Volume
 from rollbackd.checkpoint.walk import is_empty
 from rollbackd.errors import RollbackdError
 from rollbackd.journal.history import History
+from rollbackd.journal.records import Closed, Resumed
+from rollbackd.journal.writer import Journal
 
 log = logging.getLogger(__name__)
 
@@ -106,3 +108,15 @@ def _contradicts(capture: Capture, head: Tree, volume: Volume) -> bool:
 
     stored = contents(head, capture.tree)
     return bool(stored) and stored != contents(capture.tree, head)
+
+
+def note_edits(journal: Journal) -> None:
+    """Before the first start. Whatever has changed since `rollbackd run` stopped cleanly is a person's work."""
+    history = journal.history
+    if not (history.stopped_at and history.head):
+        return
+    left = history.checkpoints.get(history.stopped_at)
+    edited = not left or left.sha256 != history.checkpoints[history.head].sha256
+    if edited and history.incident:
+        journal.append(Closed(confirmed=False, reason="the files were changed by hand"))
+    journal.append(Resumed(edited=history.head if edited else None))

@@ -17,19 +17,22 @@ from rollbackd.journal.records import (
     Closed,
     Decision,
     Failure,
+    Record,
     Restart,
+    Restore,
     Revision,
     Unreverted,
 )
 from rollbackd.journal.writer import Fenced
 from rollbackd.policy.model import Policy
 from rollbackd.policy.recover import Fallback
-from rollbackd.recovery.decide import decide, delay, retest
 from rollbackd.recovery.decided import NeedsNewPod, carry_out, pass_over_damaged
+from rollbackd.recovery.evidence import place
 from rollbackd.recovery.forking import follow_policy
-from rollbackd.recovery.short_lives import is_outlived
+from rollbackd.recovery.lifecycle import Facts, Failed, Interrupted, Rules, delay, next_step
 from rollbackd.recovery.startup import is_on_disk, refuse_other_files, restore_missing
 from rollbackd.recovery.upgrades import is_awaited, is_overtaken
+from rollbackd.store.interface import StoreError
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +45,9 @@ class Starting(NamedTuple):
 
 
 class Recovery:
-    def __init__(self, checkpoints: Checkpoints, policy: Policy) -> None:
+    def __init__(self, checkpoints: Checkpoints, policy: Policy, replaces_pods: bool = False) -> None:
         self.checkpoints, self.journal = checkpoints, checkpoints.journal
+        self.rules = Rules.of(policy, replaces_pods)
         self.prepared = False
         """Whether the files are known to be this agent's state."""
         self.plain: Decision | None = None
@@ -94,7 +98,19 @@ class Recovery:
 
     @property
     def failure_queued(self) -> bool:
-        return any(isinstance(r, Failure) and not (r.spared or r.session) for r in list(self.journal.queued))
+        return any(isinstance(r, Failure) and _changes_incident(r) for r in list(self.journal.queued))
+
+    @property
+    def journal_is_behind(self) -> bool:
+        """Whether a queued record will change the incident, so that nothing can be decided from the history yet."""
+        return any(_changes_incident(record) for record in list(self.journal.queued))
+
+    @property
+    def on_trial(self) -> bool:
+        """Whether the files are an older state's, on which nothing has been decided."""
+        incident = self.journal.history.incident
+        put_back = any(isinstance(record, Restore) for record in list(self.journal.queued))
+        return incident is not None and incident.state.stage == "trying" and not put_back
 
     def prepare(self, keep_disk: bool = False) -> None:
         """Before the first start: finishes what was decided, then follows the table for start-up."""
@@ -122,38 +138,71 @@ class Recovery:
             log.error("no checkpoint: %s", error)
         self.prepared = True
 
-    def save_failure(self, failure: Failure, store_error: str | None) -> int | None:
-        """Returns the failed state. If that cannot be saved, the agent is only restarted."""
+    def save_failed_state(self, failure: Failure, store_error: str | None) -> Checkpoint | None:
+        """If it cannot be saved, the failure is recorded without it, and the agent is only restarted."""
         self.last_failure = failure
         try:
             if store_error:
                 raise RollbackdError(store_error)
             saved = self.checkpoints.save("failed")
-            assert saved
         except RollbackdError as error:
-            self.journal.queue(failure)
+            self.record(failure)
             self._cannot_roll_back(failure.cause, error)
             return None
-        failure = failure.model_copy(update={"checkpoint": saved.number})
-        if self.journal.history.revert_done:
-            self.journal.queue(Closed(confirmed=False, reason="the previous revision fails too"))
-        elif is_outlived(self.journal.history, failure, self._whole_policy):
-            self.journal.queue(Closed(confirmed=False, reason="the agent went on working long after its last recovery"))
-        self.journal.queue(failure)
         self.at_head = True
-        return saved.number
+        return saved
+
+    def record(self, failure: Failure) -> None:
+        """Queues a failure of the whole agent, as part of the incident that it belongs to."""
+        ending = None
+        if self.journal.claimed and not self.journal_is_behind:
+            ending, failure = place(self.journal.history, failure, self.rules.timers)
+        if ending:
+            self.journal.queue(ending)
+        self.journal.queue(failure)
+        self.last_failure = failure
 
     def decide(self, cause: Cause) -> None:
+        """Decides what follows the incident's latest failure."""
+
         def amended(history: History) -> Decision:
-            return self.amend(decide(history, self.policy, time.time(), random.uniform(-1, 1)), history)
+            decision = self._decision_on(Failed(random.uniform(-1, 1)))
+            assert decision
+            return self.amend(decision, history)
 
         try:
             self.journal.append_from(amended)
         except RollbackdError as error:
             self._cannot_roll_back(cause, error)
 
+    def move_on(self, decision: Decision) -> None:
+        """Records a decision to take a working agent off its state, which is saved first."""
+        self.checkpoints.save("final")
+        self.journal.append(decision)
+
+    def end_trial(self, reason: str, store_error: str | None = None) -> None:
+        """With the agent stopped: calls off any trial, so that the files are the newest state again."""
+        history = self.journal.history
+        if not (history.incident and (self.on_trial or self._decision_on(Interrupted(reason)))):
+            return
+        try:
+            if store_error:
+                raise StoreError(store_error)
+            self.journal.flush()
+            if decision := history.incident and self._decision_on(Interrupted(reason)):
+                self.move_on(decision)
+            self.restore_decided()
+        except StoreError:
+            if self.on_trial and not self._take_way_back(reason):
+                raise
+
+    def end_abandoned_trial(self) -> None:
+        """Before the first start. A trial that this process did not begin was interrupted."""
+        if not self._restored:
+            self.end_trial("the agent was stopped")
+
     def restart_plainly(self, cause: Cause, reason: str) -> None:
-        """It uses no try, and has a back-off of its own."""
+        """A restart that the lifecycle does not decide, as the journal may be out of reach. It has its own back-off."""
         held = self.journal.history.held
         wait = self.policy.hold_retry if held else delay(self.policy, self._plain_restarts, random.uniform(-1, 1))
         self._plain_restarts += 1
@@ -176,6 +225,8 @@ class Recovery:
             if not pending or self.journal.history.held or self.checkpoints.half_restored:
                 raise
             self._cannot_roll_back(pending.cause, error)
+        if self.plain and self.on_trial:
+            self._take_way_back("the store cannot be reached")
         restore_missing(self.checkpoints, first=False)
 
     def remove_transient(self) -> None:
@@ -185,8 +236,10 @@ class Recovery:
         self._transient_left = False
 
     def cause_has_passed(self) -> None:
-        """The back-off of plain restarts ends with its cause."""
-        self._plain_restarts = 0
+        """The back-off of restarts in an outage ends with that outage."""
+        history, self._plain_restarts = self.journal.history, 0
+        if history.incident and history.incident.failures[-1].evidence == "outage" and not history.held:
+            self._waiting = history.decision, 0
         if self.plain and not self.journal.history.held:
             self.plain = self.plain.model_copy(update={"start_at": 0})
 
@@ -197,12 +250,6 @@ class Recovery:
         except ExternalError:
             self.checkpoints.save_aside("failed")  # they may die with the pod
             raise
-
-    def retest(self) -> None:
-        """Saves the state that works, and decides to try the incident's first failed state once more."""
-        self.checkpoints.save("final")
-        if decision := retest(self.journal.history, self.policy, time.time()):
-            self.journal.append(decision)
 
     def starting(self) -> Starting:
         """Records the start that is about to be made."""
@@ -218,13 +265,12 @@ class Recovery:
         self.at_head, self.plain, self._restored, self._transient_left = False, None, None, True
         return starting
 
-    def confirm(self) -> bool:
+    def close(self, closed: Closed | None = None) -> bool:
         """The agent has gone on working. Says whether that ends an incident. Never blocks."""
         self._plain_restarts = 0
         if (unconfirmed := self.unconfirmed) or self.journal.history.decision:
-            self.journal.queue(
-                Closed(confirmed=True, reason="the agent works again", compensate=self.policy.compensate)
-            )
+            compensate = self.policy.compensate
+            self.journal.queue(closed or Closed(confirmed=True, reason="the agent works again", compensate=compensate))
         return unconfirmed
 
     def restore_decided(self) -> None:
@@ -242,11 +288,42 @@ class Recovery:
                     self.checkpoints.save("final")
                 carry_out(self.checkpoints, decision, self.session_paths, live)
                 self._plain_restarts, self.at_head, self._restored = 0, True, decision
+                self._keep_way_back()
             except CheckpointDamaged as damage:
-                pass_over_damaged(self.journal, self.policy, damage)
+                pass_over_damaged(self.journal, self.rules, damage)
+
+    def _decision_on(self, facts: Facts) -> Decision | None:
+        step = next_step(self.journal.history, self.rules, facts, time.time())
+        assert not isinstance(step, Closed)
+        return step
+
+    def _keep_way_back(self) -> None:
+        incident = self.journal.history.incident
+        if incident and incident.newest and self.on_trial and not self.rules.replaces_pods:
+            self.checkpoints.keep_way_back(incident.newest)
+        else:
+            self.checkpoints.drop_way_back()
+
+    def _take_way_back(self, reason: str) -> bool:
+        """Puts the newest state back from a local copy. The records wait until the store can take them."""
+        history = self.journal.history
+        decision = self._decision_on(Interrupted(reason))
+        if not (decision and decision.checkpoint and self.checkpoints.take_way_back()):
+            return False
+        self.journal.queue(decision)
+        self.journal.queue(Restore(checkpoint=decision.checkpoint, volumes=history.volumes))
+        self.at_head = False
+        log.warning("the trial was cut short, as %s; the files are checkpoint %d again", reason, decision.checkpoint)
+        return True
 
     def _cannot_roll_back(self, cause: Cause, error: RollbackdError) -> None:
         if isinstance(error, Fenced):
             raise error
         self.restart_plainly(cause, str(error))
         log.error("the agent cannot be rolled back after this %s, and is only restarted: %s", cause, error)
+
+
+def _changes_incident(record: Record) -> bool:
+    if isinstance(record, Failure):
+        return not (record.spared or record.session)
+    return isinstance(record, Decision) or (isinstance(record, Closed) and not record.session)

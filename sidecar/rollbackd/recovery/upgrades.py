@@ -27,21 +27,20 @@ def arrival(history: History, own: Revision, may_revert: bool, now: float) -> Re
     return own.model_copy(update={"time": now, "revert_to": back.checkpoint if back and usable else None})
 
 
-def revert(history: History, incident: Incident, max_loss: float, now: float) -> Decision | None:
-    """After the first try has failed. An alert goes on firing whether a try helps or not, so it gets none."""
+def revert(history: History, incident: Incident, max_loss: float, now: float, rollback_failed: bool) -> Decision | None:
+    """Once an older state has failed too. An alert goes on firing whether one helps or not, so none is tried."""
     upgrade, failure = history.revisions.upgrade, incident.failures[-1]
-    tried = [made for made in incident.tries if made != history.pending]
-    if not (upgrade and upgrade.is_open(incident.first.time) and (tried or failure.cause == "alert")):
+    if not (upgrade and upgrade.is_open(incident.first.time) and (rollback_failed or failure.cause == "alert")):
         return None
     if sum(each.failed == failure.revision for each in history.revisions.reverts) >= MAX_REVERTS:
         return None
     unfit = history.damaged | (history.bad - incident.marked)
     target = next((c for c in history.lineage(upgrade.checkpoint) if c.files and c.number not in unfit), None)
-    if not (target and incident.failed_state) or target.position < history.ledger.forgotten:
+    if not (target and incident.newest) or target.position < history.ledger.forgotten:
         return None
-    if history.loss(incident.failed_state, target.number, incident.first.time) > max_loss:
+    if history.work_lost(incident.newest, target.number) > max_loss:
         return None
-    why = "a rollback did not cure it" if tried else "an alert fires for it"
+    why = "an alert fires for it" if failure.cause == "alert" else "a rollback did not cure it"
     return Decision(
         time=now,
         action="revert",

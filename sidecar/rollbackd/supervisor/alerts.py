@@ -1,5 +1,6 @@
 """Acts on an alert that the operator passes on, once."""
 
+from rollbackd.journal.records import Evidence
 from rollbackd.protocol.pod import AlertAnswer, AlertCall
 from rollbackd.protocol.signals import one_line
 from rollbackd.recovery.alerts import is_handled, why_moot
@@ -24,9 +25,10 @@ async def on_alert(driver: PodDriver, call: AlertCall) -> AlertAnswer:
 
 async def _act(driver: PodDriver, call: AlertCall) -> None:
     sidecar, history = driver.sidecar, driver.journal.history
-    if not sidecar.life or history.pending or history.open_drill:
+    if not sidecar.life or history.pending or history.open_drill or sidecar.recovery.on_trial:
         raise StoreError("the agent is being started, stopped or recovered")
-    failure = driver.watch.failure("alert", one_line(call.detail), onset=call.onset, key=call.key)
+    evidence: tuple[Evidence, str] = "proof", "an alert that triggers rollbacks is firing"
+    failure = driver.watch.failure("alert", one_line(call.detail), onset=call.onset, key=call.key, evidence=evidence)
     try:
         if await driver.response.to_alert(failure, sidecar.life):
             await driver.fail_running(failure)

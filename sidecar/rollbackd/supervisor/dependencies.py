@@ -38,7 +38,7 @@ class Dependencies:
         await asyncio.gather(*(self._check(each) for each in self._all if each.name not in self.down))
         for each in self._all:
             if each.name in self.down:
-                return f"dependency {each.name} is down ({self.down[each.name]})"
+                return f"dependency {each.name} is down"
             if self._last_down.get(each.name, 0) >= max(onset - each.period, began):
                 return f"dependency {each.name} was down"
         return BREAKER if self.breaker_open else None

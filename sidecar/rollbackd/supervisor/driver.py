@@ -12,10 +12,10 @@ from contextlib import suppress
 
 from rollbackd.errors import RollbackdError
 from rollbackd.health.life import Life
-from rollbackd.journal.records import Checkpoint, Failure, Started, Up, Window
+from rollbackd.journal.records import Checkpoint, Decision, Failure, Started, Up, Window, Worked
 from rollbackd.policy.duration import format_duration
 from rollbackd.protocol.calls import RestoreAnswer, RestoreCall
-from rollbackd.recovery.decide import retest
+from rollbackd.recovery.lifecycle import Running, in_short_trial, next_step
 from rollbackd.store.interface import StoreError
 from rollbackd.supervisor.deadline import Deadline
 from rollbackd.supervisor.effects import Effects
@@ -24,10 +24,10 @@ from rollbackd.supervisor.lease import keep_lease
 from rollbackd.supervisor.notice import write_notice
 from rollbackd.supervisor.periodic import take_periodic
 from rollbackd.supervisor.response import Response
-from rollbackd.supervisor.sidecar import Setup, Sidecar
+from rollbackd.supervisor.sidecar import Setup, Sidecar, wall
 from rollbackd.supervisor.upkeep import Upkeep
 from rollbackd.supervisor.validation import Validation
-from rollbackd.supervisor.watch import Watch, wall
+from rollbackd.supervisor.watch import Watch
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +60,7 @@ class Driver(ABC):
         self.deadline = Deadline(sidecar)
         self._confirmed: Life | None = None
         self._seen_up: Life | None = None
+        self._seen_working: Life | None = None
         self._window_begun = self._drill_overran = False
 
     @abstractmethod
@@ -74,7 +75,8 @@ class Driver(ABC):
     async def restore_running(self, number: int, call: RestoreCall) -> RestoreAnswer: ...
 
     @abstractmethod
-    async def retest(self) -> None: ...
+    async def move_on(self, decision: Decision) -> None:
+        """Takes a running agent off its state, as the lifecycle has decided."""
 
     @property
     @abstractmethod
@@ -94,8 +96,16 @@ class Driver(ABC):
         life = self.sidecar.life
         return self.alive and life is not None and self.may_serve(life) and not self.stopping.is_set()
 
+    @property
+    def hidden_for_trial(self) -> bool:
+        """The newest state's retest gets no requests either, or the two would not be compared fairly."""
+        decidable = not (self.sidecar.store_error or self.recovery.journal_is_behind)
+        return decidable and in_short_trial(self.journal.history)
+
     def may_serve(self, life: Life) -> bool:
         """A new revision that has failed stays out of its Service for a while, which also holds up the rollout."""
+        if self.hidden_for_trial:
+            return False
         upgrade, incident = self.journal.history.revisions.upgrade, self.journal.history.incident
         doubted = upgrade and incident and upgrade.is_open(incident.first.time)
         return life.ready and not (doubted and not self._has_stayed_up(life))
@@ -151,7 +161,7 @@ class Driver(ABC):
     async def detect(self, life: Life) -> Failure | None:
         """One tick. Returns a failure that the whole agent has to be recovered from."""
         failure = await self.watch.tick(life, self.response.session_is_due(life))
-        return await self.response.to_finding(failure, life) if failure else None
+        return await self.response.to_finding(await self.response.with_last_error(failure), life) if failure else None
 
     def life_began(self) -> float:
         return wall(self.sidecar.life.began) if self.sidecar.life else time.time()
@@ -170,27 +180,32 @@ class Driver(ABC):
             self.sidecar.mark_idle(saved.number)
         log.info("stopped; %s", f"the state is checkpoint {saved.number}" if saved else "the state is empty")
 
-    async def confirm(self, life: Life) -> None:
-        """Once in each life, when the agent has gone on working."""
-        history = self.journal.history
+    async def follow_running(self, life: Life) -> None:
+        """Each tick in which the agent has not failed: tells the lifecycle, and carries out its step."""
+        history, recovery = self.journal.history, self.recovery
         self._note_up(life)
         if history.open_drill:
             await self._follow_drill(life)
             return
         self.response.confirm_sessions(life)
-        unjudged = self.validation.is_pending(life.start.checkpoint)
-        if life is self._confirmed or unjudged or not (life.confirmed and self.journal.claimed):
+        if not self.journal.claimed or self.validation.is_pending(life.start.checkpoint):
             return
-        if self.recovery.failure_queued or not retest(history, self.recovery.policy, time.time()):
-            self._note_confirmed(life)
+        self._note_work(life)
+        if history.incident and not recovery.journal_is_behind:
+            step = next_step(history, recovery.rules, Running.of(life, time.monotonic()), time.time())
+            if isinstance(step, Decision):
+                await self.move_on(step)
+            elif step:
+                self.response.confirm(step)
+        elif life.confirmed and life is not self._confirmed and not recovery.on_trial:
             self.response.confirm()
-        elif not self.sidecar.store_error:
+        if life.confirmed and life is not self._confirmed and not recovery.on_trial:
             self._note_confirmed(life)
-            try:
-                await self.retest()
-            except RollbackdError as error:
-                log.error("the failed state is not tried again: %s", error)
-                self.response.confirm()
+
+    async def end_trial(self, reason: str) -> None:
+        """With the agent stopped for good, puts the newest state back."""
+        if self.journal.claimed and not self.journal.fenced:
+            await self.sidecar.work(self.recovery.end_trial, reason, self.sidecar.store_error)
 
     async def _insist(self, save: Callable[[], Checkpoint | None]) -> Checkpoint | None:
         """The volume may end with the pod, so a hiccup of the store must not cost the last work."""
@@ -213,6 +228,14 @@ class Driver(ABC):
         if upgrade and upgrade.until is None and not self._window_begun and self._has_stayed_up(life):
             self._window_begun = True
             self.sidecar.queue(Window(until=wall(life.began) + self.sidecar.policy.upgrade.window))
+
+    def _note_work(self, life: Life) -> None:
+        """The next failure may come in another process, which must know that the agent has worked since the last."""
+        history, lasted = self.journal.history, self.sidecar.policy.checkpoint.confirm_after
+        matters = history.incident or history.closed_incident or history.silenced
+        if matters and life is not self._seen_working and life.worked(time.monotonic(), lasted):
+            self._seen_working = life
+            self.sidecar.queue(Worked())
 
     def _note_confirmed(self, life: Life) -> None:
         self._confirmed = life

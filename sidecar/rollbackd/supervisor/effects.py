@@ -22,6 +22,7 @@ from rollbackd.protocol.effects import (
     ResultCall,
     SettleCall,
 )
+from rollbackd.recovery.lifecycle import in_short_trial
 from rollbackd.store.interface import StoreError
 from rollbackd.supervisor.sidecar import Sidecar
 
@@ -52,6 +53,7 @@ class Effects:
         return sorted(key for key, e in effects if e and (e.state == "doubt" or e.undo in ("doubt", "failed")))
 
     async def intend(self, call: IntentCall) -> IntentAnswer:
+        await self._wait_out_trial()
         self._require_store("no effect can be made")
         if self._closed or self._sidecar.recovery.pending:
             raise StoreError("no effect can be made, as the agent is about to be restarted. Make it after that.")
@@ -115,6 +117,14 @@ class Effects:
             yield
         finally:
             self._closed = False
+
+    async def _wait_out_trial(self) -> None:
+        """An older state in a short trial makes no effect. It waits for its stop, as a refusal might make it fail."""
+        sidecar, life = self._sidecar, self._sidecar.life
+        if life and sidecar.recovery.on_trial and in_short_trial(self._journal.history):
+            while sidecar.life is life or (self._closed and not sidecar.life):
+                await asyncio.sleep(POLL)
+            raise StoreError("no effect can be made on an older state that is only being tried.")
 
     def _note_cut_off(self) -> None:
         """The arguments of what an earlier life left tell a person what to look for, and a compensation needs them."""

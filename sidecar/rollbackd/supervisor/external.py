@@ -10,7 +10,7 @@ from rollbackd.checkpoint.errors import ExternalError
 from rollbackd.checks import external
 from rollbackd.checks.calls import EXECUTOR_GRACE, Result
 from rollbackd.journal.incident import Owed
-from rollbackd.recovery.decide import delay
+from rollbackd.recovery.lifecycle import delay
 from rollbackd.recovery.loading import Loader
 from rollbackd.supervisor.sidecar import TICK, Sidecar
 

@@ -10,8 +10,9 @@ from rollbackd.journal.records import Closed
 from rollbackd.journal.writer import Fenced, Leased
 from rollbackd.recovery.decided import NeedsNewPod
 from rollbackd.recovery.launched import suspects_launcher
+from rollbackd.recovery.proof import roll_back_if_cut_short
 from rollbackd.recovery.revisions import close_outdated_incident, note_revision
-from rollbackd.recovery.startup import OtherFiles
+from rollbackd.recovery.startup import OtherFiles, note_edits
 from rollbackd.store.interface import StoreError
 from rollbackd.supervisor.external import Externals
 from rollbackd.supervisor.sidecar import Sidecar
@@ -29,6 +30,8 @@ class Gate:
         self.obstacle: RollbackdError | None = None
         self.externals = Externals(sidecar)
         self._sidecar = sidecar
+        self._first_start = False
+        """Whether the files have been prepared, and the checks before a first start have yet to follow."""
 
     @property
     def other_files(self) -> bool:
@@ -83,11 +86,18 @@ class Gate:
             recovery.restore()
         else:
             recovery.prepare()
+            self._first_start = True
             if journal.history.replays:
                 log.info("this is a fork in replay mode: recorded effects give their results, and others are refused")
+        if self._first_start:
+            recovery.end_abandoned_trial()
         if journal.claimed:
+            note_edits(journal)
             note_revision(recovery, self._sidecar.policy.upgrade.revert)
-        close_outdated_incident(recovery)
+        close_outdated_incident(recovery, self._sidecar.setup.container_hash)
+        if self._first_start:
+            roll_back_if_cut_short(recovery)
+            self._first_start = False
         if not self._sidecar.setup.runner and suspects_launcher(journal.history):
             journal.append(Closed(confirmed=False, reason="the agent no longer runs under the launcher"))
         recovery.remove_transient()

@@ -63,8 +63,8 @@ class InPlaceDriver(PodDriver):
             return await self._restarter.restore(number, call)
         return await self.sidecar.work(manual.decide_restore, self.recovery, number, call)
 
-    async def retest(self) -> None:
-        await self._restarter.retest()
+    async def move_on(self, decision: Decision) -> None:
+        await self._restarter.move_on(decision)
 
     async def fail_running(self, failure: Failure) -> None:
         await self._restarter.fail(failure)
@@ -92,7 +92,11 @@ class InPlaceDriver(PodDriver):
             await self._on_lost(patiently=False)  # with restartPolicy Never, that has ended the pod
             if self._external and self.recovery.plain:
                 await self.save_final()
-        elif not self._saved_last:
+            return
+        # Unless its container is ending, only the sidecar is being restarted, and the agent still uses its files.
+        if self._launcher.terminating and not self._launcher.running and not self._finished:
+            await self.end_trial("the pod is ending")
+        if not self._saved_last:
             await super().finish()
 
     async def follow(self) -> float:
@@ -120,7 +124,7 @@ class InPlaceDriver(PodDriver):
     def _amend(self, decision: Decision, history: History) -> Decision:
         if not self.markers.marker.begun:  # the failure is an init container's
             return decision
-        return under_launcher(decision, history, self.recovery.policy, self._in_place.replaceable)
+        return under_launcher(decision, history, self.recovery.rules, self._in_place.replaceable)
 
     def _prefers_new_pod(self, decision: Decision) -> bool:
         """Another revision's state may need what the init containers do. If no new pod comes, this one goes on."""
@@ -200,7 +204,7 @@ class InPlaceDriver(PodDriver):
 
     async def _complete(self) -> float:
         """The gate stays open, so that a sidecar which is restarted meanwhile does not run the work again."""
-        self.response.confirm()
+        self.response.finished()
         self.watch.end()
         try:
             await self.save_final()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from rollbackd.checkpoint.scope import is_within
 from rollbackd.checkpoint.volume import Volume
 from rollbackd.checks.logs import LogWatch
+from rollbackd.health.errors import mask
 from rollbackd.health.finding import Finding
 from rollbackd.policy.model import Policy
 from rollbackd.protocol.pod import Mount
@@ -32,5 +33,5 @@ def watch_logs(policy: Policy, mounts: tuple[Mount, ...] | None) -> dict[str, Lo
 async def follow_log(log: LogWatch, report: Callable[[Finding], None]) -> None:
     while True:
         if match := await asyncio.to_thread(log.poll, time.monotonic()):
-            report(Finding("violation", match.detail, match.onset))
+            report(Finding("violation", mask(match.detail), match.onset, None, "accusation", "a log pattern matched"))
         await asyncio.sleep(TICK)

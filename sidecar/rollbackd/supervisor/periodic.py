@@ -9,7 +9,7 @@ from rollbackd.checkpoint.capture import Capture
 from rollbackd.checkpoint.errors import Unwanted
 from rollbackd.errors import RollbackdError
 from rollbackd.journal.records import Checkpoint
-from rollbackd.supervisor.sidecar import Sidecar
+from rollbackd.supervisor.sidecar import Sidecar, monotonic
 
 DEFERRED_POLL = 0.05
 
@@ -18,7 +18,7 @@ async def take_periodic(sidecar: Sidecar, due: Callable[[], bool]) -> None:
     deferral = sidecar.deferral
 
     def stands(capture: Capture) -> bool:
-        return deferral.may_stand(capture.ended - time.time() + time.monotonic())
+        return deferral.may_stand(monotonic(capture.ended))
 
     def save() -> Checkpoint | None:
         return sidecar.checkpoints.save("periodic", wanted=stands)

@@ -13,13 +13,13 @@ from rollbackd.journal.records import Decision, Failure
 from rollbackd.journal.writer import Fenced
 from rollbackd.protocol.pod import DRAINING_NAME, SYNC_WAIT, Exit, PodConfig, Report
 from rollbackd.recovery.decided import NeedsNewPod, verify_decided
+from rollbackd.recovery.evidence import with_error
 from rollbackd.recovery.revisions import give_up_revert
 from rollbackd.store.interface import StoreError
 from rollbackd.supervisor.driver import Driver
 from rollbackd.supervisor.gate import STATE_RETRY
 from rollbackd.supervisor.marker import MarkerFile
-from rollbackd.supervisor.sidecar import TICK, Setup
-from rollbackd.supervisor.watch import wall
+from rollbackd.supervisor.sidecar import TICK, Setup, wall
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +110,12 @@ class PodDriver(Driver):
     def reported_failure(self, exited: Exit, key: str) -> Failure:
         when = min(time.time(), exited.time + 1)  # Kubernetes rounds the time down to a second
         detail = f"{exited.container}: exit code {exited.code}"
-        return self.watch.failure("oom" if exited.oom else "crash", detail, when, key=key)
+        failure = self.watch.failure("oom" if exited.oom else "crash", detail, when, key=key)
+        if exited.started is not None:  # a short run may be over before we hear that it has begun
+            uptime = max(0, exited.time - exited.started)
+            lived = min(failure.lived, uptime) if self.sidecar.life else uptime
+            failure = failure.model_copy(update={"uptime": uptime, "lived": lived})
+        return with_error(failure, exited.message)
 
     async def fail_under_kubelet(self, failure: Failure, exited: bool) -> None:
         began = self.life_began()
@@ -119,7 +124,7 @@ class PodDriver(Driver):
         self.markers.update(ready=False)
         await self.response.to_failure(failure, began)
         decision = self.recovery.plain or self.journal.history.pending
-        if exited and decision and decision.action in ("resume", "restart") and not decision.rung:
+        if exited and decision and decision.action in ("resume", "restart"):
             self.start_checkpoint = self.starting()  # the kubelet's restart is ours
             await self.sidecar.flush()
         elif (plain := self.recovery.plain) and not self.sidecar.store_error and not self.journal.history.held:
@@ -131,9 +136,9 @@ class PodDriver(Driver):
         recovery = self.recovery
         if pending is not self._verified and not self.sidecar.store_error:
             try:
-                async with self.effects.finished(0 if pending.rung else EFFECTS_WAIT):
+                async with self.effects.finished(0 if pending.state else EFFECTS_WAIT):
                     await self.effects.save_all()
-                    await self.sidecar.work(verify_decided, recovery.checkpoints, recovery.policy, recovery.prepared)
+                    await self.sidecar.work(verify_decided, recovery.checkpoints, recovery.rules, recovery.prepared)
             except RollbackdError as error:
                 log.error("the pod cannot be replaced yet: %s", error)
                 return VERIFY_RETRY

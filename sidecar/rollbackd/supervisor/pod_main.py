@@ -74,6 +74,7 @@ def _driver(config: PodConfig, pod_uid: str, store: Store) -> PodDriver:
         probes=tuple(map(_at_pod_address, (*config.probes, *policy.detect.probes))),
         post_start=_at_pod_address(post_start).model_copy(update={"kind": "startup"}) if post_start else None,
         template=config.template,
+        container_hash=config.container_hash,
     )
     if launcher and in_place:
         return InPlaceDriver(setup, config, markers, launcher, in_place)

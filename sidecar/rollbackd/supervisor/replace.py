@@ -1,12 +1,16 @@
 """Replace mode: the kubelet starts the agent, and the operator deletes the pod."""
 
 import time
+from contextlib import suppress
 
+from rollbackd.checkpoint.errors import StateError
 from rollbackd.health.life import Life
 from rollbackd.journal.records import Decision, Failure, Restart
 from rollbackd.protocol.calls import RestoreAnswer, RestoreCall
 from rollbackd.protocol.pod import Exit, PodConfig
 from rollbackd.recovery import manual
+from rollbackd.recovery.lifecycle import Running, may_lapse
+from rollbackd.store.interface import StoreError
 from rollbackd.supervisor.marker import MarkerFile
 from rollbackd.supervisor.pod import OPERATOR_SILENCE, PodDriver
 from rollbackd.supervisor.sidecar import TICK, Setup
@@ -30,7 +34,7 @@ class ReplaceDriver(PodDriver):
     @property
     def alive(self) -> bool:
         pending = self.recovery.pending
-        return self.started and not self.journal.fenced and not (pending and _may_lapse(pending))
+        return self.started and not self.journal.fenced and not (pending and _follows_failure(pending))
 
     @property
     def ready(self) -> bool:
@@ -38,7 +42,8 @@ class ReplaceDriver(PodDriver):
         life = self.sidecar.life
         if life and not self.draining:
             return self.alive and self.may_serve(life)
-        return self.alive and (self.markers.marker.ready or "heartbeat" not in self.watch.signals)
+        awaits_heartbeat = self.sidecar.policy.detect.heartbeat_timeout or "idle heartbeats" in self.watch.signals
+        return self.alive and not self.hidden_for_trial and (self.markers.marker.ready or not awaits_heartbeat)
 
     def signalled(self) -> Life | None:
         if self.started and not self.draining and not self.journal.fenced:
@@ -48,8 +53,10 @@ class ReplaceDriver(PodDriver):
     async def restore_running(self, number: int, call: RestoreCall) -> RestoreAnswer:
         return await self.sidecar.work(manual.decide_restore, self.recovery, number, call)
 
-    async def retest(self) -> None:
-        await self.sidecar.work(self.recovery.retest)
+    async def move_on(self, decision: Decision) -> None:
+        if not self.sidecar.store_error:
+            with suppress(StoreError, StateError):  # the next tick decides the same
+                await self.sidecar.work(self.recovery.move_on, decision)
 
     async def fail_running(self, failure: Failure) -> None:
         await self.fail_under_kubelet(failure, exited=False)
@@ -76,7 +83,7 @@ class ReplaceDriver(PodDriver):
         if failure := await self.detect(life):
             await self.fail_running(failure)
             return 0
-        await self.confirm(life)
+        await self.follow_running(life)
         return TICK
 
     async def _on_exit(self, exited: Exit, key: str, restarted: bool) -> None:
@@ -94,10 +101,8 @@ class ReplaceDriver(PodDriver):
         self.markers.update(handled_exit=key)
 
     async def _await_replacement(self, pending: Decision) -> float:
-        life = self.sidecar.life
-        # Going on working does not mend a state that is wrong, and a revert's template may be back already.
-        stands = pending.cause in ("violation", "alert") or pending.back_to
-        if life and life.confirmed and _may_lapse(pending) and not stands:
+        life, incident = self.sidecar.life, self.journal.history.incident
+        if life and incident and may_lapse(incident, pending, Running.of(life, time.monotonic())):
             self.response.confirm()
             await self.sidecar.flush()
             return TICK
@@ -110,6 +115,6 @@ class ReplaceDriver(PodDriver):
         return life
 
 
-def _may_lapse(decision: Decision) -> bool:
+def _follows_failure(decision: Decision) -> bool:
     """It is for a failure of the whole agent."""
-    return decision.cause != "manual" and decision.action != "retest" and not decision.session
+    return decision.cause != "manual" and not decision.session

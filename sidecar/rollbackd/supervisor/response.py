@@ -7,21 +7,22 @@ from contextlib import suppress
 from rollbackd.checks.hooks import Hooks
 from rollbackd.errors import RollbackdError
 from rollbackd.health.life import Life
-from rollbackd.journal.records import Closed, Decision, Failure
+from rollbackd.journal.records import Checkpoint, Closed, Decision, Failure
 from rollbackd.journal.recoveries import MAX_SESSIONS
 from rollbackd.journal.writer import Fenced
 from rollbackd.policy.checks import HookEvent
 from rollbackd.protocol.signals import one_line
-from rollbackd.recovery.decide import delay
 from rollbackd.recovery.drill import drill_result
+from rollbackd.recovery.evidence import with_error
+from rollbackd.recovery.lifecycle import delay, is_left_running
+from rollbackd.recovery.proof import examined, with_proof
 from rollbackd.recovery.sessions import decide_session, is_file_name, tries_so_far
-from rollbackd.recovery.short_lives import PATIENCE
 from rollbackd.store.interface import StoreError
 from rollbackd.supervisor.dependencies import Dependencies
 from rollbackd.supervisor.requests import Requester
-from rollbackd.supervisor.sidecar import Sidecar
+from rollbackd.supervisor.sidecar import Sidecar, wall
 from rollbackd.supervisor.validation import Validation
-from rollbackd.supervisor.watch import Watch, wall
+from rollbackd.supervisor.watch import FAILED_CHECK, Watch
 from rollbackd.views.events import describe_failure
 from rollbackd.views.notice import hook_report
 
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 
 MAX_OBSERVED = 20
 """In `confirmAfter`, so that an agent cannot flood its journal."""
+LAST_WORDS = 5.0
+"""An error that the agent wrote longer than this before a failure's onset has nothing to do with it."""
 
 
 class Response:
@@ -47,9 +50,15 @@ class Response:
     def session_is_due(self, life: Life) -> bool:
         """One session's rollback restarts them all, so those that follow each other closely back off."""
         age = time.monotonic() - life.began
-        if age > PATIENCE * life.start.confirm_after:
+        if age > self._recovery.rules.timers.relapse:
             self._session_restarts = 0
         return age >= delay(self._policy, self._session_restarts)
+
+    async def with_last_error(self, failure: Failure) -> Failure:
+        """Call it before the agent is stopped."""
+        runner, seconds = self._sidecar.setup.runner, failure.time - failure.onset + LAST_WORDS
+        # What the whole agent wrote says nothing of one session.
+        return with_error(failure, await runner.recent_stderr(seconds) if runner and not failure.session else "")
 
     async def to_finding(self, failure: Failure, life: Life) -> Failure | None:
         """For an agent that is still running. Returns the failure if the whole agent has to be restarted."""
@@ -64,6 +73,12 @@ class Response:
             failure = failure.model_copy(update={"stacks": await self.requester.collect_stacks()})
         if self._policy.observe_only:
             self._observe(failure, self._what_would_be_done(failure))
+            return None
+        if failure.evidence == "silence" and not failure.session:
+            self.may_be_idle = True
+            return _excused(failure, failure.because)
+        if why_not := await self._why_left_running(failure, life):
+            self._observe(failure, why_not, "excused")
             return None
         if failure.cause == "stall" and life.may_be_idle:
             self.may_be_idle = True
@@ -95,27 +110,47 @@ class Response:
                 self._recovery.restart_plainly("manual", "it failed in a drill")  # a decision cannot be erased
         elif self._policy.observe_only:
             self._spare(failure.model_copy(update={"spared": "observed", "note": self._what_would_be_done(failure)}))
-        elif outage := failure.note or await self.dependencies.outage(failure.onset, began):
-            self._spare(_excused(failure, outage))
+        elif failure.spared:
+            self._spare(failure)
             if self.dependencies.all_well and not self._sidecar.store_error:
                 self._recovery.cause_has_passed()
         else:
-            await self._climb(failure)
+            if failure.evidence != "proof" and (outage := await self.dependencies.outage(failure.onset, began)):
+                failure = failure.model_copy(update={"evidence": "outage", "because": outage})
+            await self._recover(failure)
+            if failure.evidence == "outage" and self.dependencies.all_well:
+                self._recovery.cause_has_passed()
 
     def confirm_sessions(self, life: Life) -> None:
         for session, incident in self._journal.history.sessions.items():
-            if life.session_confirmed(session) and (session, len(incident.tries), life.began) not in self._closed:
+            restarted = not incident.tries or incident.tries[-1].time < wall(life.began)
+            if (
+                restarted
+                and life.session_confirmed(session)
+                and (session, len(incident.tries), life.began) not in self._closed
+            ):
                 self._closed = [*self._closed, (session, len(incident.tries), life.began)][-MAX_SESSIONS:]
                 reason = f"session {one_line(session)!r} works again"
                 self._sidecar.queue(Closed(confirmed=True, reason=reason, session=session))
                 self._tell("recovered", incident.failures[-1], None)
 
-    def confirm(self) -> None:
+    def confirm(self, closed: Closed | None = None) -> None:
         history = self._journal.history
         failure = self._recovery.last_failure or history.last_failure
-        if self._recovery.confirm() and failure:
+        if self._recovery.close(closed) and failure:
             self._tell("recovered", failure, history.decision)
         self._sidecar.records_queued.set()
+
+    def finished(self) -> None:
+        """The agent has done all its work, however short its run. It is not run again, even after a trial."""
+        incident, closed = self._journal.history.incident, None
+        if incident and self._recovery.on_trial:
+            reason = (
+                f"the agent finished while checkpoint {incident.state.older} was being tried, so the newer work in "
+                f"checkpoint {incident.newest} is set aside. To get it back, run 'rollbackd restore --undo'"
+            )
+            closed = Closed(confirmed=True, reason=reason)
+        self.confirm(closed)
 
     async def end_drill(self, seconds_ago: float, error: str | None) -> bool:
         """Says whether the way back could be decided, which takes the store."""
@@ -131,22 +166,43 @@ class Response:
         self._recovery.restart_plainly(failure.cause, failure.note)
         self._tell("failure", failure, self._recovery.plain)
 
-    async def _climb(self, failure: Failure) -> None:
+    async def _recover(self, failure: Failure) -> None:
         sidecar, recovery, history = self._sidecar, self._recovery, self._journal.history
-        if saved := await sidecar.work(recovery.save_failure, failure, sidecar.store_error):
+        if saved := await sidecar.work(recovery.save_failed_state, failure, sidecar.store_error):
             if self._watch.was_idle:
-                sidecar.mark_idle(saved)
-            tried = history.incident and (history.incident.resumed or history.incident.tries)
-            if self._policy.action_for(failure.cause) == "resume" and not tried:
-                await self._validation.before_start(saved)  # the decision follows its record
+                sidecar.mark_idle(saved.number)
+            failure = await self._examined(failure.model_copy(update={"checkpoint": saved.number}), saved)
+            await sidecar.work(recovery.record, failure)
             await sidecar.work(recovery.decide, failure.cause)
         decision = recovery.plain or history.decision
         self._tell("failure", failure, decision)
         if failure.fallback:
             self._tell("fallbackFailed", failure, decision)
-        fallbacks = len(history.incident.fallbacks) if history.incident else 0
-        if decision and (decision.rung, fallbacks) in ((3, 1), (4, 0)):
+        if decision and decision.state and decision.state.gave_up == decision.time:
             self._tell("exhausted", failure, decision)
+
+    async def _examined(self, failure: Failure, saved: Checkpoint) -> Failure:
+        """Looks for proof in the failed state."""
+        sidecar = self._sidecar
+        if failure.evidence != "proof":
+            with suppress(RollbackdError):  # the failure is recorded all the same
+                recent = sidecar.policy.checkpoint.confirm_after
+                failure = await sidecar.work(examined, sidecar.checkpoints, failure, saved, recent)
+        # An accused state goes at once, and the one that takes its place is validated before the agent starts.
+        if failure.evidence in ("proof", "accusation") or self._policy.actions.violation == "ignore":
+            return failure
+        violation = await self._validation.before_start(saved.number)
+        return with_proof(failure, FAILED_CHECK, violation.detail) if violation else failure
+
+    async def _why_left_running(self, failure: Failure, life: Life) -> str | None:
+        """An agent whose turns fail for a reason that no restart cures goes on serving the others."""
+        if failure.evidence == "silence" or (failure.cause == "violation" and failure.evidence == "error"):
+            return failure.because
+        if failure.cause != "violation" or failure.evidence == "proof" or failure.session:
+            return None
+        if is_left_running(self._journal.history, self._recovery.rules, failure):
+            return "no older state has cured this"
+        return await self.dependencies.outage(failure.onset, wall(life.began))
 
     async def _to_session(self, failure: Failure, life: Life) -> Failure | None:
         """What stands in the way only for now makes it a plain restart, as for the whole agent."""
@@ -184,12 +240,12 @@ class Response:
         }
         return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
 
-    def _observe(self, failure: Failure, note: str) -> None:
+    def _observe(self, failure: Failure, note: str, spared: str = "observed") -> None:
         if not failure.session and self._sidecar.life:
-            self._sidecar.life.doubt()
+            self._sidecar.life.doubt(time.monotonic())
         if not self._was_observed(failure) and len(self._observed) < MAX_OBSERVED:
             self._observed[failure.cause, failure.session] = time.monotonic()
-            failure = failure.model_copy(update={"spared": "observed", "note": note, "streak": 0})
+            failure = failure.model_copy(update={"spared": spared, "note": note, "streak": 0})
             self._sidecar.queue(failure)
             self._tell("failure", failure, None)
 

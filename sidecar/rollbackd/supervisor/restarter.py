@@ -5,12 +5,15 @@ import logging
 import time
 
 from rollbackd.agent.runner import Ended, Runner
+from rollbackd.errors import RollbackdError
 from rollbackd.health.life import Life
 from rollbackd.health.size import Violation
-from rollbackd.journal.records import Failure
+from rollbackd.journal.records import Decision, Failure
+from rollbackd.journal.writer import Fenced
 from rollbackd.protocol.calls import RestoreAnswer, RestoreCall
 from rollbackd.recovery import manual
-from rollbackd.recovery.decide import delay
+from rollbackd.recovery.lifecycle import delay
+from rollbackd.store.interface import StoreError
 from rollbackd.supervisor.driver import Driver, Interrupted
 from rollbackd.supervisor.sidecar import TICK
 
@@ -56,13 +59,14 @@ class Restarter:
             if not self.is_failure(ended):
                 await self._restart_on_request(ended, life)
                 return 0
-            await self.fail(driver.watch.failure("oom" if ended.oom else "crash", ended.detail))
+            crash = driver.watch.failure("oom" if ended.oom else "crash", ended.detail)
+            await self.fail(await driver.response.with_last_error(crash))
         elif self._recovery.pending:
             await self.stop(GRACE)
         else:
             life.seen_running(time.monotonic())
             if not (failure := await driver.detect(life)):
-                await driver.confirm(life)
+                await driver.follow_running(life)
                 return 0 if self.stopped or self._recovery.pending else TICK
             await self.fail(failure)
         return 0
@@ -76,7 +80,7 @@ class Restarter:
         """With the agent stopped: restores what was decided. Returns 0 when the agent may start."""
         while not (wait := await self._driver.gate.wait_left()) and (violation := await self._violation_restored()):
             self._recovery.starting()
-            await self.fail(self._driver.watch.failure("violation", violation.detail))
+            await self.fail(self._driver.watch.violation(violation._replace(onset=time.time())))
         return wait or max(0, self._restart_at - time.monotonic())
 
     async def start(self, checkpoint: int | None) -> None:
@@ -110,12 +114,19 @@ class Restarter:
         await self.stop(GRACE)
         return await self._sidecar.work(manual.restore, self._recovery, number, call)
 
-    async def retest(self) -> None:
+    async def move_on(self, decision: Decision) -> None:
         await self.stop(GRACE)
-        await self._sidecar.work(self._recovery.retest)
+        try:
+            if self._sidecar.store_error:
+                raise StoreError(self._sidecar.store_error)
+            await self._sidecar.work(self._recovery.move_on, decision)
+        except Fenced:
+            raise
+        except RollbackdError as error:
+            self._recovery.restart_plainly(decision.cause, str(error))
 
     async def _violation_restored(self) -> Violation | None:
-        """A try's checkpoint is judged again, by today's validators, before the agent sees it."""
+        """A restored checkpoint is judged again, by today's validators, before the agent sees it."""
         history, recovery = self._driver.journal.history, self._recovery
         decision = None if history.held or recovery.plain or not recovery.at_head else history.decision
         if not (decision and decision.cause != "manual" and history.head and decision.checkpoint == history.head):

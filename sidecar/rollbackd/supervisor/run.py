@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from rollbackd.agent.child import Child
@@ -13,12 +13,15 @@ from rollbackd.api.doors import on_port, on_socket
 from rollbackd.checkpoint.state import State
 from rollbackd.checks.validators import check_paths
 from rollbackd.errors import RollbackdError, UsageError
+from rollbackd.journal.incident import Incident
+from rollbackd.journal.records import Closed, Decision, Resumed, Stopped
 from rollbackd.journal.writer import Journal
 from rollbackd.policy.model import Policy
 from rollbackd.policy.names import revision_of
 from rollbackd.protocol.calls import RestoreAnswer, RestoreCall
 from rollbackd.protocol.pod import AGENT_SOCKET_NAME, agent_variables
 from rollbackd.store.interface import Store
+from rollbackd.supervisor import consent
 from rollbackd.supervisor.doors import applications
 from rollbackd.supervisor.driver import Driver
 from rollbackd.supervisor.logs import watch_logs
@@ -29,6 +32,7 @@ from rollbackd.supervisor.sidecar import Setup, checkpoints_for
 log = logging.getLogger(__name__)
 
 STOP_GRACE = 25.0  # inside the 30 s that service managers commonly give us
+STOPPED = "rollbackd was stopped"
 
 
 class RunDriver(Driver):
@@ -36,6 +40,8 @@ class RunDriver(Driver):
         super().__init__(setup)
         self._child, self._restarter = child, Restarter(self, child, stopped=True)
         self._draining: asyncio.Task[None] | None = None
+        self._agreed_to: Incident | None = None
+        """The incident in which the person at the terminal has agreed to rollbacks."""
         self._paths = setup.checkpoints.state.scope.paths
         loop = asyncio.get_running_loop()
         self.deadline.agent_is_running = lambda: self.running
@@ -58,6 +64,7 @@ class RunDriver(Driver):
             return 0
         if self.running:
             return await self._restarter.follow()
+        await self._ask_first()
         if (wait := await self._restarter.wait_left()) or self.stopping.is_set():
             return wait
         if not self.started:  # only now, since a folder that has a history has been restored
@@ -71,28 +78,55 @@ class RunDriver(Driver):
         return 0
 
     async def finish(self) -> None:
-        if not self.running and (not self.started or self.recovery.at_head or self.journal.fenced):
+        if self.journal.fenced and not self.running:
             return
         ended, life = self._child.ended, self.sidecar.life
-        if ended and ended.code == 0 and not self.journal.history.open_drill:
+        finished = ended is not None and ended.code == 0 and not self.journal.history.open_drill
+        if finished:
             if life:
                 self.watch.promote(life)
-            self.response.confirm()  # however short its life, it did its work
+            self.response.finished()
+        unsaved = self.running or (self.started and not self.recovery.at_head)
         await self._drain()
         try:
             drill = self.journal.history.open_drill
-            if drill and drill.newest and await self.response.end_drill(0, "rollbackd was stopped"):
+            if unsaved and drill and drill.newest and await self.response.end_drill(0, STOPPED):
                 await self.sidecar.work(self.recovery.restore)
+            if self.recovery.prepared and not finished:
+                await self.end_trial(STOPPED)
+            if self.started and self.journal.history.owed:
                 await self.sidecar.work(self.gate.externals.settle)
-            await self.save_final()
+            if unsaved:
+                await self.save_final()
         except RollbackdError as error:
             raise RollbackdError(f"the final checkpoint failed, so the newest work is only on disk: {error}") from None
+        if self.recovery.prepared and not self.journal.history.pending_restore:
+            self.sidecar.queue(Stopped())
 
     async def restore_running(self, number: int, call: RestoreCall) -> RestoreAnswer:
         return await self._restarter.restore(number, call)
 
-    async def retest(self) -> None:
-        await self._restarter.retest()
+    async def move_on(self, decision: Decision) -> None:
+        await self._restarter.move_on(decision)
+
+    async def _ask_first(self) -> None:
+        """A refusal makes the files the person's own, so that no later rollback goes back past them either."""
+        incident, pending, work = self.journal.history.incident, self.recovery.pending, self.sidecar.work
+        if not (incident and pending and pending.checkpoint and pending.state and pending.state.older):
+            return
+        if incident is self._agreed_to or not (self.recovery.prepared and incident.on_newest):
+            return
+        if not consent.must_ask(self._paths):
+            return
+        paths: list[str] = []
+        with suppress(RollbackdError):  # the restore reports it
+            paths = await work(self.sidecar.checkpoints.paths_changed_by, pending.checkpoint)
+        if await consent.ask(pending.checkpoint, pending.reason, paths, self.stopping):
+            self._agreed_to = incident
+            return
+        self.sidecar.queue(Closed(confirmed=False, reason="the person at the terminal did not agree to a rollback"))
+        self.sidecar.queue(Resumed(edited=self.journal.history.head))
+        self.recovery.restart_plainly(pending.cause, "no rollback was agreed to")
 
     def _drain(self) -> asyncio.Task[None]:
         """Once, since a second SIGTERM makes many programs give up their draining."""

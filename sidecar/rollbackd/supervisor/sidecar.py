@@ -52,6 +52,7 @@ class Setup:
     probes: tuple[Probe, ...]
     post_start: Probe | None = None
     template: str | None = None
+    container_hash: str = ""
 
 
 def checkpoints_for(
@@ -60,6 +61,15 @@ def checkpoints_for(
     remote = journal.store.url.startswith("s3://")
     pieces = Pieces(journal.store, PackCache(scratch, policy.cache_size) if remote else None)
     return Checkpoints(journal, pieces, state, revision, Scratch(scratch, policy.scratch_size), policy.max_pause)
+
+
+def wall(moment: float) -> float:
+    """A monotonic time, in seconds since the epoch."""
+    return time.time() - (time.monotonic() - moment)
+
+
+def monotonic(seconds: float) -> float:
+    return time.monotonic() - (time.time() - seconds)
 
 
 def _timed(job: Callable[[], T]) -> tuple[T, float]:
@@ -71,7 +81,7 @@ class Sidecar:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.policy = setup, setup.policy
         self.checkpoints, self.journal = setup.checkpoints, setup.checkpoints.journal
-        self.recovery = Recovery(self.checkpoints, self.policy)
+        self.recovery = Recovery(self.checkpoints, self.policy, replaces_pods=setup.runner is None)
         self.recovery.own = Revision(revision=self.checkpoints.revision, template=setup.template)
         self.retention = retention_of(self.policy)
         self.deferral = Deferral(self.policy.checkpoint.max_defer)
@@ -126,6 +136,8 @@ class Sidecar:
         self.deferral.checkpointed()  # after a requested one too, or turns that follow closely would run out of time
         if life and saved:
             life.add_candidate(saved.number, time.monotonic())
+            if saved.number > newest and saved.since < saved.time:  # the two are equal if nothing has changed
+                life.work.state_changed(monotonic(saved.since), monotonic(saved.time))
             self.wake.set()
             if was_idle or life.idle:
                 self.mark_idle(saved.number)

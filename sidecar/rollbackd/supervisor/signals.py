@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 
 from rollbackd.errors import RollbackdError
+from rollbackd.health.errors import mask
 from rollbackd.health.finding import Finding
 from rollbackd.protocol.calls import CheckpointCall, DeferCall, Message
 from rollbackd.protocol.effects import (
@@ -37,7 +38,10 @@ class Signals:
     async def progress(self, call: ProgressCall) -> None:
         self._watch.note_name(call.session)
         if life := self._driver.signalled():
-            if life.progress(call, time.monotonic()):
+            progress = life.progress(call, time.monotonic())
+            if call.session and progress.work_began is not None:
+                self._watch.backlog.worked(call.session, progress.work_began)
+            if progress.completes_loop or self._sidecar.recovery.on_trial:
                 self._sidecar.wake.set()
             self._watch.note_signals(life)
 
@@ -50,8 +54,8 @@ class Signals:
     async def failure(self, call: FailureCall) -> None:
         self._watch.note_name(call.session)
         if self._driver.signalled():
-            found = Finding("violation", f"it reported: {call.reason}", time.monotonic(), call.session)
-            self._watch.report(found)
+            detail, because = f"it reported: {mask(call.reason)}", "the agent reported a failure"
+            self._watch.report(Finding("violation", detail, time.monotonic(), call.session, "accusation", because))
 
     async def defer(self, call: DeferCall) -> None:
         seconds = self._sidecar.policy.checkpoint.max_defer if call.seconds is None else call.seconds

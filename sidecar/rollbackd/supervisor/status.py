@@ -5,7 +5,7 @@ import time
 from rollbackd.api.metrics import Counts
 from rollbackd.protocol.status import Condition, Phase, Status
 from rollbackd.supervisor.driver import Driver
-from rollbackd.supervisor.watch import wall
+from rollbackd.supervisor.sidecar import wall
 from rollbackd.views.conditions import effects_condition
 from rollbackd.views.protection import protected_condition, protection
 from rollbackd.views.status import recorded_status

@@ -11,20 +11,20 @@ from rollbackd.agent.runner import Load
 from rollbackd.health.backlog import Backlog
 from rollbackd.health.finding import Finding
 from rollbackd.health.life import Life, Start
+from rollbackd.health.size import Violation
 from rollbackd.health.starvation import MOST, starved
-from rollbackd.journal.records import Armed, Cause, Failure, Good, Named, SignalKind
+from rollbackd.journal.records import Armed, Cause, Evidence, Failure, Good, Named, SignalKind
 from rollbackd.protocol.pod import HEARTBEAT_NAME
+from rollbackd.recovery.evidence import with_run
 from rollbackd.recovery.sessions import punctuation_in
-from rollbackd.recovery.short_lives import confirm_after, with_streak
+from rollbackd.supervisor.changes import watch_changes
 from rollbackd.supervisor.logs import follow_log
 from rollbackd.supervisor.marker import Marker
 from rollbackd.supervisor.probing import LATE, probe_life
-from rollbackd.supervisor.sidecar import TICK, Sidecar
+from rollbackd.supervisor.sidecar import TICK, Sidecar, monotonic, wall
 from rollbackd.supervisor.validation import Validation
 
-
-def wall(monotonic: float) -> float:
-    return time.time() - (time.monotonic() - monotonic)
+FAILED_CHECK = "the state fails a check"
 
 
 class Watch:
@@ -79,6 +79,7 @@ class Watch:
         if start.checkpoint is not None:
             life.add_candidate(start.checkpoint, now)
         self._tasks = [asyncio.create_task(probe_life(life, setup, self.report), name="probes")] if probes else []
+        self._tasks.append(asyncio.create_task(watch_changes(sidecar, life), name="changes"))
         for name, log in setup.logs.items():
             log.skip_to_end()
             self._tasks.append(asyncio.create_task(follow_log(log, self.report), name=f"log {name}"))
@@ -86,10 +87,14 @@ class Watch:
         return life
 
     def _by_history(self, start: Start) -> Start:
-        sidecar = self._sidecar
-        recovering = sidecar.recovery.unconfirmed or not sidecar.journal.claimed
+        sidecar, history = self._sidecar, self._sidecar.journal.history
+        incident, queued = history.incident or history.closed_incident, list(sidecar.journal.queued)
         return replace(
-            start, confirm_after=confirm_after(sidecar.journal.history, sidecar.policy), recovering=recovering
+            start,
+            confirm_after=sidecar.policy.checkpoint.confirm_after,
+            recovering=sidecar.recovery.unconfirmed or not sidecar.journal.claimed,
+            seen_steps=tuple(incident.steps) if incident else (),
+            silenced=history.silenced or any(isinstance(r, Failure) and r.evidence == "silence" for r in queued),
         )
 
     def end(self) -> None:
@@ -120,7 +125,7 @@ class Watch:
             self._sidecar.queue(Named(characters="".join(sorted(new))))
 
     def report(self, found: Finding) -> None:
-        self.backlog.add(found)
+        self.backlog.add(found, time.monotonic())
         self._sidecar.wake.set()
 
     @contextmanager
@@ -148,12 +153,16 @@ class Watch:
             self._validation.ask(number)
             if violation := self._validation.verdicts.get(number):
                 life.reject(number)
-                return self.failure("violation", violation.detail, onset=violation.onset)
+                return self.violation(violation)
         if found := life.finding(now):
-            self.backlog.add(found)
+            self.backlog.add(found, now)
         if not (found := self.backlog.take(sessions_too)):
             return None
-        return self.failure(found.cause, found.detail, onset=wall(found.onset), session=found.session)
+        onset, evidence = wall(found.onset), (found.evidence, found.because)
+        return self.failure(found.cause, found.detail, onset=onset, session=found.session, evidence=evidence)
+
+    def violation(self, violation: Violation) -> Failure:
+        return self.failure("violation", violation.detail, onset=violation.onset, evidence=("proof", FAILED_CHECK))
 
     def promote(self, life: Life) -> None:
         history = self._sidecar.journal.history
@@ -169,25 +178,30 @@ class Watch:
         onset: float | None = None,
         session: str | None = None,
         key: str | None = None,
+        evidence: tuple[Evidence, str] = ("none", ""),
     ) -> Failure:
+        """Describes a failure of the run that is under way. `evidence` is what its detector knows, and in words."""
         sidecar, life, when = self._sidecar, self._sidecar.life, when or time.time()
         track = (life.sessions.get(session) if session else life.whole) if life else None
-        # Silence says nothing of when an idle agent was last well.
-        last_sign = track.last_sign if track and (track.hang or track.stall) else None
+        if evidence[0] == "none" and sidecar.policy.recover.action_for(cause) == "rollback":
+            evidence = "accusation", f"recover.actions.{cause} is rollback"
+        elif evidence[0] == "accusation" and sidecar.policy.recover.action_for(cause) == "resume":
+            evidence = "none", ""
         failure = Failure(
             time=when,
             cause=cause,
             detail=detail,
-            onset=min(when, onset or (wall(last_sign) if last_sign else when)),
+            onset=min(when, onset or when),
             revision=sidecar.checkpoints.revision,
+            container=self._setup.container_hash,
             key=key,
             step=track.step if track else None,
             session=session,
             fallback=sidecar.recovery.fallback.name if sidecar.recovery.fallback else None,
+            evidence=evidence[0],
+            because=evidence[1],
         )
-        if not life or session or cause == "alert" or life.start.under_way or life.start.adopted:
-            return failure
-        return with_streak(failure, wall(life.began), life.confirmed, sidecar.journal.history, sidecar.policy)
+        return with_run(failure, life, monotonic(when)) if life and not session else failure
 
     @property
     def _program(self) -> str:

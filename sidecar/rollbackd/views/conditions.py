@@ -8,11 +8,16 @@ from rollbackd.views.events import describe_shrink
 
 REPEATEDLY = 3
 HOUR = 3600
+UNBLAMED_WINDOW = 900
 SHRINK_SHOWN = 86400
 
 
 def recent_incidents(history: History, now: float) -> int:
     return sum(now - time < HOUR for time in history.incident_times)
+
+
+def unblamed_failures(history: History, now: float) -> int:
+    return sum(now - time < UNBLAMED_WINDOW for time in history.unblamed_failures)
 
 
 def effects_condition(keys: list[str]) -> Condition:

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from itertools import groupby
 
-from rollbackd.journal.incident import SHORT_LIVES
 from rollbackd.journal.records import (
     Closed,
     Damage,
@@ -25,10 +24,11 @@ from rollbackd.protocol.signals import one_line
 from rollbackd.protocol.status import Event
 
 _STEPS = {
-    "resume": ("Resuming", "restarting the agent on its current state"),
-    "restart": ("Restarting", "restarting the agent on its current state"),
+    "resume": ("Resuming", "restarting the agent, not rolled back"),
+    "restart": ("Restarting", "restarting the agent, not rolled back"),
+    "trial": ("Trying", "trying checkpoint {}"),
     "rollback": ("RollingBack", "rolling back to checkpoint {}"),
-    "retest": ("Retesting", "trying the failed state, checkpoint {}, once more"),
+    "retest": ("Retesting", "putting the newest state, checkpoint {}, back"),
     "return": ("RollingBack", "returning to checkpoint {}, which worked"),
     "drill": ("Drilling", "restoring checkpoint {} for a drill"),
 }
@@ -48,7 +48,7 @@ def describe_failure(failure: Failure) -> str:
 def describe_decision(decision: Decision) -> str:
     wait = decision.start_at - decision.time
     if decision.action == "hold":
-        state = f" on its first failed state, checkpoint {decision.checkpoint}" if decision.checkpoint else ""
+        state = f" on its newest state, checkpoint {decision.checkpoint}" if decision.checkpoint else ""
         return (
             f"holding the agent{state}: {decision.reason}. It is started again in {format_duration(wait)}; "
             "to start it now, fix the cause and run 'rollbackd resume'"
@@ -108,8 +108,6 @@ def event_of(sequence: int, record: Record) -> Event:
             saved = f"is saved as checkpoint {record.checkpoint}" if record.checkpoint else "could not be saved"
             reason, message = "Failed", f"the agent failed ({describe_failure(record)}); its state {saved}"
             message += ", and 'rollbackd status --stacks' shows where it was" if record.stacks else ""
-            if record.streak >= SHORT_LIVES and not record.session:
-                message += f". That is {record.streak} short lives in a row, so the onset is the start of the first"
         case Decision():
             reason, message = _step(record)[0], describe_decision(record)
         case Restore():

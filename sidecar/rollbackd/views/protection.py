@@ -8,6 +8,10 @@ from rollbackd.policy.model import Policy
 from rollbackd.protocol.status import Condition
 
 _NO_HANGS = "hangs: have the agent touch $ROLLBACKD_HEARTBEAT, or add a probe to detect.probes"
+_NO_TIMEOUT = (
+    "deadlocks that need a rollback: 10m of silence only restarts the agent, as it may be idle. "
+    "Set detect.heartbeatTimeout if it always sends heartbeats"
+)
 _NO_PROGRESS = "stalls and loops: have the agent report its progress"
 _NO_VALIDATOR = "a state that is wrong but loads: add to detect.validators"
 _NO_READINESS = "unreadiness: detect.unreadyTimeout is set, but there is no readiness probe"
@@ -36,6 +40,8 @@ def protection(
     }
     missing = {
         _NO_HANGS: not (liveness or unready or "heartbeat" in signals),
+        _NO_TIMEOUT: "heartbeat" in signals
+        and not (detect.heartbeat_timeout or "idle heartbeats" in signals or liveness),
         _NO_PROGRESS: "progress" not in signals,
         _NO_VALIDATOR: not detect.validators,
         _NO_READINESS: detect.unready_timeout and not has_readiness,

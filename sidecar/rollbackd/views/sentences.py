@@ -91,6 +91,14 @@ def _of_others(record: r.Record) -> str | None:
             return f"the names of sessions have had {record.characters!r} in them"
         case r.Restart():
             return f"started the agent again with no restore (cause: {record.cause})"
+        case r.Worked():
+            return "the agent has done work since its last failure"
+        case r.Stopped():
+            return "the agent was stopped cleanly"
+        case r.Resumed(edited=int(number)):
+            return f"checkpoint {number} holds a person's changes, so no automatic rollback goes back past it"
+        case r.Resumed():
+            return "the agent starts on the files that it was stopped with"
         case r.Up():
             return "the agent is ready again"
     return None

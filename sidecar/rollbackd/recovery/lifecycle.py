@@ -1,0 +1,522 @@
+"""The recovery lifecycle: a state machine that decides what follows each failure. No I/O, and no clock.
+
+`next_step` takes the history, the rules and what has just been seen, and returns a record for the journal. A
+`Decision` names the stage that the incident enters and the checkpoint to restore, if any. A `Closed` ends the
+incident. The supervisor carries these out, and the recovery benchmark does the same in virtual time.
+
+An incident begins in `restarting`. "The newest state" is the user's latest work, before any rollback.
+
+    stage          the agent runs on    it leaves for
+    restarting     the newest state     rolled_back on proof or an accusation; trying when it keeps failing
+    rolled_back    an older state       trying, or the next rolled_back on proof, when that did not cure it
+    trying         an older state       retesting when the older state passes; restarting or trying when it fails
+    retesting      the newest state     trying (to bisect) or returned, when the newest has failed again
+    returned       the older state      restarting when it fails in the same way, which undoes the rollback
+    on_fallback    the newest state     the next fallback, then held
+    reverted       the last revision    a new incident when that fails too
+    held           the newest state     trying, at intervals that double
+    left_running   the newest state     the same, for an agent that stays up while its turns fail
+
+Every stage but `trying` can end the incident, so a trial never keeps an older state by default.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from rollbackd.health.life import Life
+from rollbackd.journal.history import History
+from rollbackd.journal.incident import Incident
+from rollbackd.journal.records import Checkpoint, Closed, Decision, Failure, Pattern, RecoveryState, Step
+from rollbackd.policy.model import Policy
+from rollbackd.policy.recover import RecoverPolicy
+from rollbackd.recovery import evidence, search
+from rollbackd.recovery.evidence import Timers
+from rollbackd.recovery.upgrades import revert
+
+JITTER = 0.1
+RETESTS = 3
+FAILURES_TO_CONVICT = 9
+"""Of the newest state, in all, where each takes seconds. A fault in half of all starts does that once in 256 times."""
+SLOW_REFINEMENTS = 4
+
+
+@dataclass(frozen=True)
+class Rules:
+    recover: RecoverPolicy
+    timers: Timers
+    replaces_pods: bool = False
+    """Whether each restore takes a new pod, so that trials are slow."""
+
+    @classmethod
+    def of(cls, policy: Policy, replaces_pods: bool = False) -> "Rules":
+        return cls(policy.recover, Timers(policy.checkpoint.confirm_after), replaces_pods)
+
+
+class Failed(NamedTuple):
+    """The agent has failed. The failure is the incident's latest, and its state has been saved."""
+
+    jitter: float = 0
+    """Between -1 and 1. It spreads the back-off."""
+
+
+class Running(NamedTuple):
+    """The agent is running."""
+
+    uptime: float
+    up_for: float | None
+    """Since it finished starting. None if it has not."""
+    worked: bool
+    confirmed: bool
+    """Whether it has given every health signal for `confirmAfter`."""
+
+    @classmethod
+    def of(cls, life: Life, now: float) -> "Running":
+        up = life.work.up
+        return cls(now - life.began, None if up is None else now - up, life.worked(now, 0), life.confirmed)
+
+
+class Interrupted(NamedTuple):
+    """The process that ran a trial is stopping, or has gone."""
+
+    reason: str
+
+
+class Unrestorable(NamedTuple):
+    """The pending decision's checkpoint has turned out to be damaged."""
+
+
+Facts = Failed | Running | Interrupted | Unrestorable
+
+
+def next_step(history: History, rules: Rules, facts: Facts, now: float) -> Decision | Closed | None:
+    """What to do about the open incident. None means to go on as before."""
+    assert history.incident
+    machine = _Machine(history, history.incident, rules, now, facts.jitter if isinstance(facts, Failed) else 0)
+    match facts:
+        case Failed():
+            return machine.after_failure()
+        case Running():
+            return machine.while_running(facts)
+        case Interrupted():
+            return machine.after_interruption(facts.reason)
+        case Unrestorable():
+            return machine.instead_of_pending()
+
+
+def hold(history: History, rules: Rules, now: float, reason: str) -> Decision:
+    assert history.incident
+    return _Machine(history, history.incident, rules, now, 0).hold(history.incident.state, reason)
+
+
+def start_afresh(history: History, rules: Rules, reason: str, now: float) -> Decision | None:
+    """For a new revision. The old one may have been the cause, so a rollback that has led to no work is undone."""
+    incident = history.incident
+    if not incident or incident.on_newest or incident.worked or incident.state.proved or history.revert_done:
+        return None
+    decision = _Machine(history, incident, rules, now, 0).to_newest(RecoveryState(), reason)
+    return decision if decision.checkpoint else None
+
+
+def may_lapse(incident: Incident, pending: Decision, run: Running) -> bool:
+    """Whether a decision that waits for a new pod is dropped, because the agent has got over its failure meanwhile."""
+    evidence = incident.failures[-1].evidence
+    # Going on working does not repair a state that is proved bad, and a revert's template may be back already.
+    if not (pending.state and incident.on_newest) or evidence == "proof" or pending.back_to:
+        return False
+    idling_counts = evidence != "accusation" and (not pending.checkpoint or pending.state.pattern != "on_use")
+    return run.confirmed and (run.worked or idling_counts)
+
+
+def in_short_trial(history: History) -> bool:
+    """Whether the agent must be kept from requests and from effects, which is so for a few seconds at a time."""
+    state = history.incident.state if history.incident else None
+    return state is not None and state.stage in ("trying", "retesting") and state.pattern == "at_start"
+
+
+def is_left_running(history: History, rules: Rules, failure: Failure) -> bool:
+    """Whether an accusation is only recorded, because no older state has cured the same one."""
+    incident = history.incident
+    if not (incident and incident.state.stage == "left_running" and failure.evidence == "accusation"):
+        return False
+    return not (failure.worked or incident.worked or _new_round_is_due(incident, rules, failure.time))
+
+
+def delay(policy: RecoverPolicy, earlier: int, jitter: float = 0) -> float:
+    """The wait before a start that follows `earlier` others. `jitter` is between -1 and 1."""
+    if earlier == 0:
+        return 0
+    return min(policy.delay * policy.backoff ** min(earlier - 1, 100) * (1 + JITTER * jitter), policy.max_delay)
+
+
+def _new_round_is_due(incident: Incident, rules: Rules, now: float) -> bool:
+    """An outage may have failed every older state, while the newest is poisoned as well."""
+    state = incident.state
+    if state.gave_up is None or incident.first.relapses >= evidence.MAX_RELAPSES:
+        return False
+    return now - state.gave_up >= rules.timers.excuses * 2.0 ** min(state.rounds, 30)
+
+
+def _with(state: RecoveryState, **changes: Any) -> RecoveryState:
+    return state.model_copy(update=changes)
+
+
+@dataclass
+class _Machine:
+    """One call of `next_step`. Its methods take the state so far, and return the step with the state that follows."""
+
+    history: History
+    incident: Incident
+    rules: Rules
+    now: float
+    jitter: float
+
+    # What each fact leads to
+
+    def after_failure(self) -> Decision:
+        state, failure = self._counted(self.incident.state), self._failure
+        action = self.rules.recover.action_for(failure.cause)
+        excused = evidence.is_excused(failure, state, self.rules.timers)
+        if state.stage in ("held", "left_running"):
+            return self._after_giving_up(state, excused)
+        if action == "ignore":
+            return self._restart(state, f"recover.actions.{failure.cause} is ignore")
+        if excused and state.stage != "on_fallback":
+            return self._excuse(state)
+        if action == "hold":
+            return self.hold(state, f"recover.actions.{failure.cause} is hold")
+        match state.stage:
+            case "on_fallback":
+                return self._give_up(state, "no older state cured it")
+            case "restarting" | "rolled_back" if failure.evidence == "proof":
+                return self._roll_back(self._blaming_older(state))
+            case "rolled_back" | "trying":
+                return self._older_failed(state)
+            case "retesting":
+                return self._retest_failed(state)
+            case "returned":
+                return self._return_failed(state)
+            case _:
+                return self._newest_failed(state)
+
+    def while_running(self, run: Running) -> Decision | Closed | None:
+        state, timers = self.incident.state, self.rules.timers
+        timed = state.pattern != "on_use"
+        survived = timed and run.up_for is not None and run.up_for >= timers.slack and run.uptime >= state.margin
+        match state.stage:
+            case "trying" if run.worked or survived:
+                return self._older_passed(state, run.worked)
+            case "trying" if run.uptime >= max(timers.unused * 2.0 ** min(state.unused, 30), 2 * state.margin):
+                reason = f"nothing has used checkpoint {state.older}, so its trial shows nothing"
+                return self._restart(_with(state, unused=state.unused + 1), reason)
+            case "trying":
+                return None
+            case "retesting" if run.worked or (survived and run.uptime >= 3 * timers.slack):
+                # If it fails again with no work done, surviving a start has been shown to prove nothing.
+                resumed = RecoveryState(needs_use=True)
+                return self._close(run, f"checkpoint {self.incident.newest} works after all, and is kept", resumed)
+            case "retesting":
+                return None
+            case "returned":
+                done = run.confirmed and (survived or not timed)
+            case _:
+                done = run.confirmed and (run.worked or not (self.incident.reopened or state.stage == "left_running"))
+        if not done:
+            return None
+        reason = "the agent works again" if run.worked else "the agent is up again"
+        return self._close(run, reason, self._state_if_reopened(state))
+
+    def after_interruption(self, reason: str) -> Decision | None:
+        state, pending = self.incident.state, self.history.pending
+        decided = pending.state if pending and pending.checkpoint else None
+        if (decided or state).stage != "trying":
+            return None
+        return self.to_newest(_with(state, stage="restarting", passed=None), f"the trial was cut short: {reason}")
+
+    def instead_of_pending(self) -> Decision:
+        pending = self.history.pending
+        assert pending
+        wanted = pending.state or self.incident.state
+        state = _with(wanted, older=self.incident.state.older)
+        match wanted.stage:
+            case "rolled_back":
+                return self._roll_back(state)
+            case "trying" | "returned" if self._is_intact(state.passed):
+                return self._refine(state)
+            case "trying" | "returned" | "reverted":
+                return self._search(_with(state, passed=None))
+        again = {"time": self.now, "checkpoint": self._newest_to_restore(), "state": wanted}
+        return pending.model_copy(update=again)
+
+    # Failures, by the stage that they came in
+
+    def _newest_failed(self, state: RecoveryState) -> Decision:
+        timers = self.rules.timers
+        if state.failed or state.trials:
+            return self._search(state)
+        if self._failure.evidence == "accusation":
+            return self._roll_back(state)
+        left = evidence.time_to_trial(self.incident, state, timers)
+        if left == 0:
+            return self._search(state)
+        if self._failure.worked and self._failure.repeats:
+            return self._restart(state, "it gets work done between its failures")
+        if evidence.outlives_as_usual(self.incident, timers) and state.failures > 1:
+            return self._restart(state, "it lasts as long as when it last did work")
+        return self._restart(state, "nothing shows yet that its state is to blame", at_most=left)
+
+    def _older_failed(self, state: RecoveryState) -> Decision:
+        if state.stage == "trying" and state.pattern == "on_use" and self._failure.worked:
+            return self._older_passed(state, by_work=True)
+        older, state = state.older, self._blaming_older(state)
+        if state.passed:
+            return self._refine(state)
+        if self._pattern(state)[0] == "at_start" and not self._is_slow(state):
+            # The back-off is spent on the newest state, so that an outage seldom ends on an older one.
+            return self._restart(state, f"checkpoint {older} fails too")
+        return self._search(state)
+
+    def _retest_failed(self, state: RecoveryState) -> Decision:
+        state = _with(state, retests=state.retests + 1)
+        if not state.passed_by_work and self._pattern(state)[0] == "on_use" and self._failure.evidence != "proof":
+            # The older state only sat idle, and the newest turns out not to fail by itself.
+            return self._search(_with(state, passed=None))
+        if self._failure.evidence == "proof" or self._is_convicted(state):
+            return self._refine(state)
+        reason = f"checkpoint {state.passed} passed, so the newest state gets another chance"
+        return self.to_newest(state, reason, wait=min(self.rules.recover.delay, self.rules.timers.slack))
+
+    def _return_failed(self, state: RecoveryState) -> Decision:
+        assert state.passed
+        if state.with_trial_work and not self._failure.worked and self._is_intact(state.passed):
+            # Being stopped in the middle of a turn may have ruined the work that was done in the trial.
+            reason = f"the work done on checkpoint {state.passed} in its trial does not start"
+            return self._decide("rollback", _with(state, with_trial_work=False), reason, state.passed)
+        reason = f"checkpoint {state.passed} did not cure it"
+        if state.passed_by_work and state.pattern == "timed":  # each further trial could set more work aside
+            return self._give_up(state, reason)
+        failed = (*state.failed, state.passed)
+        return self._restart(_with(state, failed=failed, doubtful=failed, passed=None), reason)
+
+    def _excuse(self, state: RecoveryState) -> Decision:
+        reason = self._failure.because
+        if state.stage == "returned":  # the evidence for that rollback stands
+            return self._decide("restart", state, reason, wait=self._back_off(len(self.incident.failures)))
+        if state.stage == "retesting":
+            return self.to_newest(state, reason, wait=self._back_off(len(self.incident.failures)))
+        return self._restart(_with(state, passed=None), reason)
+
+    def _after_giving_up(self, state: RecoveryState, excused: bool) -> Decision:
+        if _new_round_is_due(self.incident, self.rules, self.now) and not excused:
+            kept = state.model_dump(include={"failures", "excused_since", "needs_use"})
+            return self._search(RecoveryState(**kept, rounds=state.rounds + 1))
+        if state.stage == "held":
+            return self._decide("hold", state, "a plain start failed again", wait=self.rules.recover.hold_retry)
+        return self.to_newest(state, "no older state cured it", wait=self._back_off(state.failures))
+
+    # Steps to an older state
+
+    def _roll_back(self, state: RecoveryState) -> Decision:
+        """One step back with no trial, on proof or an accusation."""
+        failure, attempts = self._failure, self.rules.recover.attempts
+        onset = self.incident.onset if failure.cause == "alert" or state.failed else failure.onset
+        numbers = search.from_before(self.history, self._eligible, onset, wholly=True)
+        number = search.next_older(numbers, state.failed, attempts)
+        if reverting := self._revert(state, bool(state.failed) or number is None):
+            return reverting
+        if number is None:
+            return self._nothing_to_try(state)
+        proved = state.proved or failure.evidence == "proof"
+        reason = f"checkpoint {state.failed[-1]} has the same fault" if state.failed else failure.because
+        return self._decide("rollback", _with(state, stage="rolled_back", older=number, proved=proved), reason, number)
+
+    def _search(self, state: RecoveryState) -> Decision:
+        """Tries the next older state, going further back each time."""
+        if self.incident.first.relapses >= evidence.MAX_RELAPSES:
+            return self._give_up(state, f"the same failure came back soon after {evidence.MAX_RELAPSES} rollbacks")
+        numbers = search.from_before(self.history, self._eligible, self.incident.onset, wholly=False)
+        number = search.next_older(numbers, state.failed, self.rules.recover.attempts)
+        if reverting := self._revert(state, bool(state.failed) or number is None):
+            return reverting
+        if number is None:
+            return self._nothing_to_try(state)
+        pattern, margin = self._pattern(state)
+        why = (
+            f"checkpoint {state.failed[-1]} failed too" if state.failed else "it keeps failing with no work in between"
+        )
+        return self._try(_with(state, pattern=pattern, margin=margin, retests=0, refinements=0), number, why)
+
+    def _older_passed(self, state: RecoveryState, by_work: bool) -> Decision:
+        bisecting = state.passed is not None
+        failed = tuple(number for number in state.failed if number != state.older)
+        state = _with(state, passed=state.older, passed_by_work=by_work, failed=failed)
+        if bisecting:
+            return self._refine(state)
+        reason = f"checkpoint {state.passed} {'works' if by_work else 'starts'}, but an outage may have ended"
+        return self.to_newest(_with(state, stage="retesting", doubtful=failed), reason)
+
+    def _refine(self, state: RecoveryState) -> Decision:
+        """The newest state is to blame. Looks for a newer state that passes, where that costs no requests."""
+        assert state.passed
+        passed, on_it = state.passed, state.older == state.passed
+        cheap = state.pattern == "at_start" or (state.pattern == "timed" and not state.passed_by_work)
+        numbers = [checkpoint.number for checkpoint in self._eligible]
+        number = search.next_newer(numbers, state.passed, state.failed, state.doubtful)
+        if number and cheap and not (self._is_slow(state) and state.refinements >= SLOW_REFINEMENTS):
+            doubtful = tuple(each for each in state.doubtful if each != number)
+            state = _with(state, refinements=state.refinements + 1, doubtful=doubtful)
+            return self._try(state, number, f"checkpoint {state.passed} passed, and this one has more work")
+        with_work = self.history.head if on_it else self.incident.tips.get(passed)
+        number = with_work if self._is_intact(with_work) else state.passed
+        verb = "works" if state.passed_by_work else "starts"
+        reason = f"checkpoint {state.passed} {verb} and {self.incident.newest} keeps failing"
+        differs = self._content(number) != self._content(state.passed) or on_it
+        state = _with(state, stage="returned", older=state.passed, with_trial_work=differs)
+        return self._decide("rollback", state, reason, number)
+
+    def _try(self, state: RecoveryState, number: int, reason: str) -> Decision:
+        return self._decide(
+            "trial", _with(state, stage="trying", older=number, trials=state.trials + 1), reason, number
+        )
+
+    def _revert(self, state: RecoveryState, rollback_failed: bool) -> Decision | None:
+        going_back = revert(self.history, self.incident, self.rules.recover.max_loss, self.now, rollback_failed)
+        if not going_back or self._failure.evidence == "error":
+            return None
+        return going_back.model_copy(update={"state": _with(state, stage="reverted", older=going_back.checkpoint)})
+
+    # Steps on the newest state
+
+    def _restart(self, state: RecoveryState, reason: str, at_most: float | None = None) -> Decision:
+        """`at_most` shortens the back-off, so that a trial is not put off for longer than it must be."""
+        first, policy = self.incident.first, self.rules.recover
+        if state.trials or state.failed:
+            wait = self._back_off(max(state.trials, len(state.failed), state.failures - FAILURES_TO_CONVICT))
+        else:
+            chronic = first.repeats if first.uptime < self.rules.timers.confirm_after else 0
+            wait = self._back_off(state.failures - 1 + chronic)
+        wait = min(wait, max(at_most, policy.delay)) if at_most else wait
+        return self.to_newest(_with(state, stage="restarting"), reason, wait)
+
+    def _nothing_to_try(self, state: RecoveryState) -> Decision:
+        reason = self._why_nothing_to_try(state)
+        # Plain restarts go on for a while, since at an installation what the agent needs is often not up yet.
+        patient = self._failure.evidence != "accusation" and not (state.proved and state.failed)
+        if patient and state.failures <= self.rules.recover.attempts:
+            return self._restart(state, reason)
+        return self._give_up(state, reason)
+
+    def _why_nothing_to_try(self, state: RecoveryState) -> str:
+        lineage = list(self.history.lineage(self.incident.failed_state))[1:]
+        tried = f"{len(state.failed)} older {'state' if len(state.failed) == 1 else 'states'} did not cure it"
+        if any(checkpoint.number < self.history.edited for checkpoint in lineage):
+            edited = f"its files were changed by hand while it was stopped (checkpoint {self.history.edited})"
+            return f"{tried}, and {edited}" if state.failed else f"{edited}, and no rollback goes back past that"
+        if state.failed:
+            return tried
+        if any(checkpoint.files for checkpoint in lineage):
+            return "no earlier state is different, intact and within recover.maxLoss"
+        return "there is no earlier checkpoint yet"
+
+    def _give_up(self, state: RecoveryState, reason: str) -> Decision:
+        """No older state helps: the fallbacks are next, and then the hold."""
+        gave_up = state.gave_up or self.now
+        state = _with(state, gave_up=gave_up, failed=(), doubtful=(), passed=None)
+        own, tried = self.incident.first.fallback, self.incident.fallbacks
+        causes = {self.incident.first.cause, *(each.cause for each in self.incident.failures if each.fallback == own)}
+        for fallback in self.rules.recover.fallbacks:
+            if fallback.name not in (own, *tried) and (not fallback.when or causes & set(fallback.when)):
+                why = f"fallback {tried[-1]} failed too" if tried else reason
+                decision = self.to_newest(_with(state, stage="on_fallback"), why, action="fallback")
+                return decision.model_copy(update={"fallback": fallback.name})
+        if tried:
+            reason += f", nor did falling back to {' or '.join(tried)}"
+        if self._failure.cause == "violation" and self._failure.evidence == "accusation":
+            return self.to_newest(_with(state, stage="left_running"), reason)
+        return self.hold(state, reason)
+
+    def hold(self, state: RecoveryState, reason: str) -> Decision:
+        if self.history.started_from in self.history.checkpoints:
+            reason += f"; it last started well from checkpoint {self.history.started_from}"
+        state = _with(state, stage="held", failed=())
+        return self.to_newest(state, reason, self.rules.recover.hold_retry, action="hold")
+
+    def to_newest(self, state: RecoveryState, reason: str, wait: float = 0, action: Step | None = None) -> Decision:
+        number = self._newest_to_restore()
+        restart: Step = "resume" if len(self.incident.failures) == 1 and not wait else "restart"
+        return self._decide(action or ("retest" if number else restart), _with(state, older=None), reason, number, wait)
+
+    def _newest_to_restore(self) -> int | None:
+        """None if the agent has it already, or if every copy of it is damaged."""
+        if self.incident.on_newest:
+            return None
+        since_failure = (c.number for c in self.history.lineage(self.incident.newest))
+        return next((n for n in since_failure if n >= (self.incident.failed_state or 0) and self._is_intact(n)), None)
+
+    # Parts that the steps share
+
+    def _decide(
+        self, action: Step, state: RecoveryState, reason: str, checkpoint: int | None = None, wait: float = 0
+    ) -> Decision:
+        return Decision(
+            time=self.now,
+            action=action,
+            cause=self._failure.cause,
+            reason=reason,
+            checkpoint=checkpoint,
+            start_at=self.now + wait,
+            state=state,
+        )
+
+    def _close(self, run: Running, reason: str, if_reopened: RecoveryState | None) -> Closed:
+        compensate = self.rules.recover.compensate
+        state = None if run.worked else if_reopened
+        return Closed(time=self.now, confirmed=True, reason=reason, compensate=compensate, state=state)
+
+    def _state_if_reopened(self, state: RecoveryState) -> RecoveryState | None:
+        if state.stage in ("on_fallback", "reverted") or state.proved:
+            return None
+        if state.stage == "held":
+            return RecoveryState(needs_use=state.needs_use)
+        return _with(state, excused_since=None)
+
+    def _counted(self, state: RecoveryState) -> RecoveryState:
+        """The state with the latest failure counted, if it was one of the newest state."""
+        if not self.incident.on_newest:
+            return state
+        since = (state.excused_since or self._failure.time) if self._failure.evidence == "error" else None
+        return _with(state, failures=state.failures + 1, excused_since=since)
+
+    def _blaming_older(self, state: RecoveryState) -> RecoveryState:
+        if state.older is None or state.older in state.failed:
+            return state
+        return _with(state, failed=(*state.failed, state.older))
+
+    def _is_convicted(self, state: RecoveryState) -> bool:
+        if state.pattern != "at_start":
+            return state.retests >= (1 if state.passed_by_work else RETESTS)
+        return state.retests >= RETESTS and (self._is_slow(state) or state.failures >= FAILURES_TO_CONVICT)
+
+    def _is_slow(self, state: RecoveryState) -> bool:
+        return self.rules.replaces_pods or self._pattern(state)[1] > 2 * self.rules.timers.confirm_after + 5
+
+    def _pattern(self, state: RecoveryState) -> tuple[Pattern, float]:
+        return evidence.pattern_of(self.incident, state, self.rules.timers)
+
+    def _back_off(self, earlier: int) -> float:
+        """It is counted from the last start, so a run that lasted has served it already."""
+        return max(0, delay(self.rules.recover, max(0, earlier), self.jitter) - self._failure.uptime)
+
+    def _is_intact(self, number: int | None) -> bool:
+        return number in self.history.checkpoints and number not in self.history.damaged
+
+    def _content(self, number: int | None) -> str:
+        return self.history.checkpoints[number or 0].sha256
+
+    @property
+    def _failure(self) -> Failure:
+        return self.incident.failures[-1]
+
+    @cached_property
+    def _eligible(self) -> list[Checkpoint]:
+        return search.eligible(self.history, self.incident, self.rules.recover.max_loss)
