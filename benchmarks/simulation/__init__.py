@@ -1,0 +1,1 @@
+"""An agent, its faults and three supervisors, in virtual time. Start reading at `world.py`."""
