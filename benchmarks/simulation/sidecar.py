@@ -91,7 +91,7 @@ class Sidecar:
         life.seen_running(now)
         if now >= self._next_checkpoint:
             self._next_checkpoint, since = now + INTERVAL, self._at_head_since
-            if history.head != self._save("periodic", now):
+            if self._save("periodic", now):
                 life.work.state_changed(since, now)
         if self._scans(now) and self._world.files is not self._scanned[0]:
             life.work.state_changed(self._scanned[1], now)
@@ -149,13 +149,13 @@ class Sidecar:
     def _plan(self, now: float) -> None:
         self.next_look = max(now, min(self._next_checkpoint, now + SCAN if self._scans(now) else now + INTERVAL))
 
-    def _save(self, kind: Kind, now: float) -> int | None:
-        """Returns what head was before."""
+    def _save(self, kind: Kind, now: float) -> bool:
+        """Says whether it made a checkpoint."""
         history, files, head = self.history, self._world.files, self.history.head
         since, self._at_head_since = self._at_head_since, now
         unchanged = self._stored.get(head or 0) is files
         if (unchanged and kind != "failed") or not (files.version or kind == "failed"):
-            return head
+            return False
         number = history.numbered + 1
         self._stored[number] = files
         self._record(
@@ -176,7 +176,7 @@ class Sidecar:
             kept = keep(history, retention_of(POLICY), now)
             self._record(Prune(checkpoints=tuple(history.checkpoints.keys() - kept)))
             self._stored = {number: self._stored[number] for number in kept}
-        return head
+        return True
 
     def _record(self, record: R) -> R:
         self.history.apply(0, "simulation", record)

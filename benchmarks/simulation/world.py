@@ -204,7 +204,7 @@ class World:
             self._poison_left &= not poisons
             self._write(now, supervisor, is_work=True, poisons=poisons)
             supervisor.turn(now, ended=True)
-            kills = poisons and not fault.poison_on_use and fault.killed_at == math.inf
+            kills = poisons and not fault.poison_on_use and not now < fault.killed_at < math.inf
             return Death(by_poison=True) if kills else None
         self.outcome.failed_messages += self.agent.serves
         return death

@@ -391,7 +391,8 @@ class _Machine:
         """`at_most` shortens the back-off, so that a trial is not put off for longer than it must be."""
         first, policy = self.incident.first, self.rules.recover
         if state.trials or state.failed:
-            wait = self._back_off(max(state.trials, len(state.failed), state.failures - FAILURES_TO_CONVICT))
+            earlier = max(state.trials, len(state.failed), state.failures - FAILURES_TO_CONVICT)
+            wait = delay(policy, earlier, self.jitter) if state.pattern == "at_start" else self._back_off(earlier)
         else:
             chronic = first.repeats if first.uptime < self.rules.timers.confirm_after else 0
             wait = self._back_off(state.failures - 1 + chronic)
@@ -498,7 +499,11 @@ class _Machine:
         return state.retests >= RETESTS and (self._is_slow(state) or state.failures >= FAILURES_TO_CONVICT)
 
     def _is_slow(self, state: RecoveryState) -> bool:
-        return self.rules.replaces_pods or self._pattern(state)[1] > 2 * self.rules.timers.confirm_after + 5
+        """Whether each attempt takes a new pod or more than seconds, so that fewer are made."""
+        return (
+            self.rules.replaces_pods
+            or self._pattern(state)[1] > 3 * self.rules.timers.slack + self.rules.timers.confirm_after
+        )
 
     def _pattern(self, state: RecoveryState) -> tuple[Pattern, float]:
         return evidence.pattern_of(self.incident, state, self.rules.timers)
