@@ -23,14 +23,14 @@ from rollbackd.checks.logs import LogWatch
 from rollbackd.errors import RollbackdError
 from rollbackd.health.deferral import Deferral
 from rollbackd.health.life import Life
-from rollbackd.journal.records import Checkpoint, Damage, Idle, Record, Revision
+from rollbackd.journal.records import Checkpoint, Idle, Record, Revision
 from rollbackd.journal.writer import Journal
 from rollbackd.policy.checks import Probe
 from rollbackd.policy.model import CheckpointPolicy, Policy
 from rollbackd.recovery.keep import retention_of
 from rollbackd.recovery.steps import Recovery
 from rollbackd.store.interface import StoreError
-from rollbackd.views.events import event_of
+from rollbackd.views.events import events_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -151,9 +151,11 @@ class Sidecar:
         """Logs the events that this sidecar has added to the journal."""
         if not self.journal.claimed:
             return
-        for sequence, record in self.journal.history.events:
-            if sequence > max(self._announced, self.journal.claimed_at):
-                self._announced = sequence
-                if not isinstance(record, Damage):  # logged where it was found, with what to do
-                    event = event_of(sequence, record)
+        history, since = self.journal.history, max(self._announced, self.journal.claimed_at)
+        if not history.events or history.events[-1][0] <= since:
+            return
+        for event in events_of(history):
+            if event.sequence > since:
+                self._announced = event.sequence
+                if event.reason != "Damaged":  # logged where it was found, with what to do
                     log.log(logging.WARNING if event.warning else logging.INFO, "%s", event.message)

@@ -3,29 +3,38 @@
 import time
 
 from rollbackd.api.metrics import Counts
+from rollbackd.checkpoint.errors import ExternalError
+from rollbackd.health.errors import outage_named
+from rollbackd.journal.writer import Leased
 from rollbackd.protocol.status import Condition, Phase, Status
+from rollbackd.recovery.decided import NeedsNewPod
+from rollbackd.recovery.startup import OtherFiles
+from rollbackd.store.interface import StoreError
 from rollbackd.supervisor.driver import Driver
 from rollbackd.supervisor.sidecar import wall
 from rollbackd.views.conditions import effects_condition
+from rollbackd.views.events import SEE_STATUS
 from rollbackd.views.protection import protected_condition, protection
 from rollbackd.views.status import recorded_status
 
 _IDLE = "the agent is idle, so its next work will confirm the recovery"
+_IN_OUR_OWN_WORDS = (StoreError, Leased, NeedsNewPod, OtherFiles)
+"""Any other error may quote a command's output, or the name of one of the agent's files."""
 
 
-def status_of(driver: Driver) -> Status:
+def status_of(driver: Driver, public: bool = False) -> Status:
+    """The operator copies a status into Events and the AgentState, so it gets a `public` one, with no error's text."""
     sidecar, journal, gate, life = driver.sidecar, driver.journal, driver.gate, driver.sidecar.life
     setup, blank = sidecar.setup, Status(agent=sidecar.setup.name, phase="Starting")
-    recorded = recorded_status(setup.name, journal.history, time.time()) if journal.loaded else blank
+    recorded = recorded_status(setup.name, journal.history, time.time(), public) if journal.loaded else blank
     unconfirmed = _IDLE if life and life.idle and journal.history.incident else ""
-    plain = f"restarting the agent: {sidecar.recovery.plain.reason}" if sidecar.recovery.plain else ""
     kubelet_readiness = life is not None and len(life.probes) > len(life.start.probes)
     back_to = pending.back_to if driver.wants_new_pod and (pending := sidecar.recovery.pending) else None
     status = recorded.model_copy(
         update=protection(sidecar.policy, driver.watch.signals, setup.probes, kubelet_readiness)
         | {
             "phase": _phase(driver),
-            "message": str(gate.obstacle or "") or recorded.message or plain or unconfirmed,
+            "message": _obstacle(driver, public) or recorded.message or _plain_restart(driver, public) or unconfirmed,
             "paths": sidecar.checkpoints.state.scope.paths,
             "history_known": journal.loaded,
             "journal": journal.head if journal.loaded else None,
@@ -38,10 +47,36 @@ def status_of(driver: Driver) -> Status:
             "replace": driver.wants_new_pod and not back_to,
             "revert_to": back_to.template if back_to else None,
             "store_error": sidecar.store_error,
-            "checkpoint_error": sidecar.checkpoint_error,
+            "checkpoint_error": _checkpoint_error(driver, public),
         }
     )
-    return status.model_copy(update={"conditions": _conditions(driver, status) if journal.loaded else ()})
+    return status.model_copy(update={"conditions": _conditions(driver, status, public) if journal.loaded else ()})
+
+
+def _obstacle(driver: Driver, public: bool) -> str:
+    error = driver.gate.obstacle
+    if not error or not public or isinstance(error, _IN_OUR_OWN_WORDS):
+        return str(error or "")
+    what = "external state cannot be saved or loaded" if isinstance(error, ExternalError) else "state is not ready"
+    return _kind_only(f"the agent waits, as its {what}", str(error))
+
+
+def _plain_restart(driver: Driver, public: bool) -> str:
+    if not (plain := driver.recovery.plain):
+        return ""
+    return _kind_only("restarting the agent", plain.reason) if public else f"restarting the agent: {plain.reason}"
+
+
+def _checkpoint_error(driver: Driver, public: bool) -> str | None:
+    error = driver.sidecar.checkpoint_error
+    if not error or not public or error == driver.sidecar.store_error:
+        return error
+    return _kind_only("the state could not be saved", error)
+
+
+def _kind_only(what: str, error: str) -> str:
+    kind = outage_named(error)
+    return f"{what}{f' ({kind})' if kind else ''}; {SEE_STATUS}"
 
 
 def counts_of(driver: Driver) -> Counts:
@@ -86,10 +121,13 @@ def _phase(driver: Driver) -> Phase:
     return "Running" if driver.running else "Starting"
 
 
-def _conditions(driver: Driver, status: Status) -> tuple[Condition, ...]:
+def _conditions(driver: Driver, status: Status, public: bool) -> tuple[Condition, ...]:
     errors = {f"log pattern {name}": log.error for name, log in driver.sidecar.setup.logs.items() if log.error}
     errors |= driver.response.hooks.errors | driver.validation.judge.unchecked
     listed = "; ".join(f"{check}: {error}" for check, error in list(errors.items())[:5])
+    if errors and public:  # the policy names every check but that of a database, which has its file's name
+        names = dict.fromkeys("a database" if check.startswith("database ") else check for check in errors)
+        listed = f"{', '.join(list(names)[:5])} could not run; {SEE_STATUS}"
     held = status.held
     return (
         protected_condition(status.protected, status.armed, status.missing, driver.sidecar.policy.recover.observe_only),

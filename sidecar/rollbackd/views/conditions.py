@@ -28,7 +28,7 @@ def effects_condition(keys: list[str]) -> Condition:
     return Condition(type="EffectsInDoubt", status=True, reason="EffectInDoubt", message=message)
 
 
-def recorded_conditions(history: History, now: float) -> tuple[Condition, ...]:
+def recorded_conditions(history: History, now: float, public: bool = False) -> tuple[Condition, ...]:
     stable = Condition(type="Stable", status=True, reason="FewIncidents")
     if (count := recent_incidents(history, now)) >= REPEATEDLY:
         message = f"There were {count} incidents in the last hour. Each recovery works, but the cause comes back."
@@ -39,7 +39,8 @@ def recorded_conditions(history: History, now: float) -> tuple[Condition, ...]:
         fallback = Condition(type="OnFallback", status=True, reason="OnFallback", message=message)
     shrank = Condition(type="StateShrank", status=False, reason="NoSharpShrink")
     if (shrink := history.shrink) and now - shrink.time < SHRINK_SHOWN:
-        shrank = Condition(type="StateShrank", status=True, reason="StateShrank", message=describe_shrink(shrink))
+        message = describe_shrink(shrink, public)
+        shrank = Condition(type="StateShrank", status=True, reason="StateShrank", message=message)
     return (
         stable,
         fallback,

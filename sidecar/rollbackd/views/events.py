@@ -1,9 +1,14 @@
-"""The journal's notable records, in words. The log, `status` and Kubernetes Events all use these."""
+"""The journal's notable records, in words. The log, `status` and Kubernetes Events all use these.
 
-from collections.abc import Iterable
+What an agent or a user's command wrote is content: `forget` must be able to erase it, so it may not be copied into the
+cluster. With `public`, a sentence has only our own words, such as the kind of an error.
+"""
+
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import groupby
 
+from rollbackd.journal.history import History
 from rollbackd.journal.records import (
     Closed,
     Damage,
@@ -23,29 +28,24 @@ from rollbackd.policy.duration import format_duration
 from rollbackd.protocol.signals import one_line
 from rollbackd.protocol.status import Event
 
-_STEPS = {
-    "resume": ("Resuming", "restarting the agent, not rolled back"),
-    "restart": ("Restarting", "restarting the agent, not rolled back"),
-    "trial": ("Trying", "trying checkpoint {}"),
-    "rollback": ("RollingBack", "rolling back to checkpoint {}"),
-    "retest": ("Retesting", "putting the newest state, checkpoint {}, back"),
-    "return": ("RollingBack", "returning to checkpoint {}, which worked"),
-    "drill": ("Drilling", "restoring checkpoint {} for a drill"),
-}
+SEE_STATUS = "'rollbackd status' in the sidecar has the details"
 
 
 def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
-def describe_failure(failure: Failure) -> str:
+def describe_failure(failure: Failure, public: bool = False) -> str:
     who = f"fallback {failure.fallback}: " if failure.fallback else ""
     where = f" in session {one_line(failure.session)!r}" if failure.session else ""
+    if public:
+        return f"{who}{failure.cause}{where}" + (f": {failure.because}" if failure.because else "")
     step = f", at step {failure.step!r}" if failure.step else ""
-    return f"{who}{failure.cause}{where}: {failure.detail}{step}"
+    error = f"; last error: {failure.error}" if failure.error else ""
+    return f"{who}{failure.cause}{where}: {failure.detail}{step}{error}"
 
 
-def describe_decision(decision: Decision) -> str:
+def describe_decision(decision: Decision, public: bool = False) -> str:
     wait = decision.start_at - decision.time
     if decision.action == "hold":
         state = f" on its newest state, checkpoint {decision.checkpoint}" if decision.checkpoint else ""
@@ -53,28 +53,62 @@ def describe_decision(decision: Decision) -> str:
             f"holding the agent{state}: {decision.reason}. It is started again in {format_duration(wait)}; "
             "to start it now, fix the cause and run 'rollbackd resume'"
         )
+    # A restart that the lifecycle did not decide gives a failure's note, or an error, as its reason.
+    quotes = decision.action == "restart" and decision.cause != "manual" and not decision.state
+    reason = "" if public and quotes else f": {decision.reason}"
     after = f"; the agent starts in {format_duration(wait)}" if wait > 0 else ""
-    return f"{_step(decision)[1]}: {decision.reason}{after}"
+    return f"{_step(decision)[1]}{reason}{after}"
 
 
 def _step(decision: Decision) -> tuple[str, str]:
-    if decision.action == "hold":
-        return "Held", ""
-    if decision.back_to:
-        return "Reverting", f"going back to {decision.back_to.template} and its checkpoint {decision.checkpoint}"
-    if decision.fallback:
-        state = f"checkpoint {decision.checkpoint}" if decision.checkpoint else "the current state"
-        return "FallingBack", f"starting fallback {decision.fallback} on {state}"
-    if decision.session and decision.checkpoint:
-        return "RollingBack", f"rolling session {one_line(decision.session)!r} back to checkpoint {decision.checkpoint}"
-    reason, words = _STEPS[decision.action]
-    return reason, words.format(decision.checkpoint)
+    """The Event's reason, and what is being done."""
+    number, stage = decision.checkpoint, decision.state.stage if decision.state else None
+    checkpoint = f", checkpoint {number}" if number else ""
+    match decision.action:
+        case "hold":
+            return "Held", ""
+        case _ if decision.back_to:
+            return "Reverting", f"going back to {decision.back_to.template} and its checkpoint {number}"
+        case _ if decision.fallback:
+            state = f"checkpoint {number}" if number else "the newest state"
+            return "FallingBack", f"starting fallback {decision.fallback} on {state}"
+        case "rollback" if decision.session:
+            return "RollingBack", f"rolling session {one_line(decision.session)!r} back to checkpoint {number}"
+        case "rollback" | "return" | "revert":
+            return "RollingBack", f"rolling back to checkpoint {number}"
+        case "drill":
+            return "Drilling", f"restoring checkpoint {number} for a drill"
+        case "trial":
+            return "Trying", f"trying checkpoint {number}"
+        case _ if stage == "retesting":
+            return "Retesting", f"retesting the newest state{checkpoint}"
+        case _ if stage == "left_running":
+            return "LeftRunning", f"leaving the agent to run on its newest state{checkpoint}, not rolled back"
+        case "retest":
+            return "Returning", f"returning to the newest state{checkpoint}, not rolled back"
+        case _ if stage == "returned":
+            return "Restarting", "restarting the agent, not rolled back any further"
+    return "Resuming" if decision.action == "resume" else "Restarting", "restarting the agent, not rolled back"
 
 
-def describe_shrink(shrank: Shrank) -> str:
-    pins = " and ".join(map(str, shrank.pins))
+def is_rollback(decision: Decision) -> bool:
+    """Whether it puts an older state in place to stay, and not for a trial or a drill."""
+    return decision.action in ("rollback", "return", "revert")
+
+
+def why_rolled_back(decision: Decision, failure: Failure | None) -> str:
+    """The evidence for an automatic rollback, in one sentence. `failure` is the one that led to it."""
+    if decision.state or decision.back_to:
+        return f"rolled back because {decision.reason}"
+    # The reason of a session's decision, and of one in format 1, only says how the checkpoint was chosen.
+    because = failure.because if failure else ""
+    return f"rolled back because {because or f'of the {decision.cause}'}"
+
+
+def describe_shrink(shrank: Shrank, public: bool = False) -> str:
+    pins, detail = " and ".join(map(str, shrank.pins)), "" if public else f": {shrank.detail}"
     return (
-        f"the state shrank at checkpoint {shrank.checkpoint}: {shrank.detail}. What it held is pinned as {pins}. "
+        f"the state shrank at checkpoint {shrank.checkpoint}{detail}. What it held is pinned as {pins}. "
         f"If that was a mistake, run 'rollbackd restore {shrank.pins[0]}'; if not, 'rollbackd unpin {shrank.pins[0]}'"
     )
 
@@ -99,28 +133,68 @@ def _describe_erasure(erased: Erased) -> str:
     )
 
 
-def event_of(sequence: int, record: Record) -> Event:
+def _describe_spared(failure: Failure, public: bool) -> str:
+    if not public:
+        return f"the agent failed ({describe_failure(failure)}), and is not rolled back: {failure.note}"
+    if failure.spared == "excused" and failure.evidence in ("error", "outage", "silence") and failure.because:
+        kind = describe_failure(failure.model_copy(update={"because": ""}), public)
+        return f"the agent failed ({kind}), and is not rolled back: {failure.because}"
+    return f"the agent failed ({describe_failure(failure, public)}), and is not rolled back; {SEE_STATUS}"
+
+
+def events_of(history: History, public: bool = False) -> Iterator[Event]:
+    """The latest events. That of a rollback's restore has its evidence, and how to undo it while that is possible."""
+    failure: Failure | None = None
+    decision: Decision | None = None
+    for sequence, record in history.events:
+        event = event_of(sequence, record, public)
+        match record:
+            case Failure(spared=None):
+                failure = record
+            case Decision():
+                decision = record
+            case Closed(session=None) if decision and not decision.session:
+                decision = None
+            case Restore():
+                message = event.message + _how_to_undo(history, record, decision)
+                if decision and is_rollback(decision) and decision.cause != "manual":
+                    message = f"{why_rolled_back(decision, failure)}: {message}"
+                event, decision = event.model_copy(update={"message": message}), None
+        yield event
+
+
+def _how_to_undo(history: History, restore: Restore, decision: Decision | None) -> str:
+    undo = history.undoable.latest
+    if not (decision and is_rollback(decision) and undo and undo.restore == restore and undo.replaced):
+        return ""
+    return f". To undo this, run 'rollbackd restore --undo', which brings back checkpoint {undo.replaced}"
+
+
+def event_of(sequence: int, record: Record, public: bool = False) -> Event:
+    def detail(text: str) -> str:
+        return f"; {SEE_STATUS}" if public else f": {text}"
+
     match record:
         case Failure(spared=str()):
             reason = "FailureObserved" if record.spared == "observed" else "FailureExcused"
-            message = f"the agent failed ({describe_failure(record)}), and is not rolled back: {record.note}"
+            message = _describe_spared(record, public)
         case Failure():
             saved = f"is saved as checkpoint {record.checkpoint}" if record.checkpoint else "could not be saved"
-            reason, message = "Failed", f"the agent failed ({describe_failure(record)}); its state {saved}"
+            reason, message = "Failed", f"the agent failed ({describe_failure(record, public)}); its state {saved}"
             message += ", and 'rollbackd status --stacks' shows where it was" if record.stacks else ""
         case Decision():
-            reason, message = _step(record)[0], describe_decision(record)
+            reason, message = _step(record)[0], describe_decision(record, public)
         case Restore():
             reason, message = "Restored", f"restored checkpoint {record.checkpoint}, verified"
         case Closed():
             reason, message = "Recovered" if record.confirmed else "IncidentClosed", record.reason
         case Damage():
             what = f"checkpoint {record.checkpoint}" if record.checkpoint else "the store"
-            reason, message = "Damaged", f"{what} is damaged: {record.detail}"
+            reason, message = "Damaged", f"{what} is damaged{detail(record.detail)}"
         case Invalid():
-            reason, message = "Invalid", f"checkpoint {record.checkpoint} will never be good: {record.detail}"
+            reason, message = "Invalid", f"checkpoint {record.checkpoint} will never be good{detail(record.detail)}"
         case Shrank():
-            reason, message = "StateShrank", describe_shrink(record)
+            reason, message = "StateShrank", describe_shrink(record, public)
         case Primary():
             reason, message = "FallbackEnded", f"going back to the primary agent: {record.reason}"
         case Forked():
@@ -128,9 +202,10 @@ def event_of(sequence: int, record: Record) -> Event:
             reason, message = "Forked", f"forked from checkpoint {record.checkpoint} of {record.agent}{mode}"
         case Unreverted():
             reason, message = "NotReverted", f"the upgrade is not reverted: {record.reason}"
+        case Drilled(error=str(error)):
+            reason, message = "Drilled", f"the drill is over, and has failed{detail(error)}"
         case Drilled():
-            worked = f"the agent was up in {format_duration(record.seconds)}"
-            reason, message = "Drilled", f"the drill is over: {record.error or worked}"
+            reason, message = "Drilled", f"the drill is over: the agent was up in {format_duration(record.seconds)}"
         case Erased():
             reason, message = "Erased", _describe_erasure(record)
         case _:

@@ -5,7 +5,7 @@ from rollbackd.journal.reader import JournalReader
 from rollbackd.journal.records import Checkpoint
 from rollbackd.protocol.status import CheckpointInfo, DrillInfo, Status
 from rollbackd.views.conditions import recorded_conditions
-from rollbackd.views.events import describe_decision, describe_failure, event_of, moment
+from rollbackd.views.events import SEE_STATUS, describe_decision, describe_failure, events_of, moment
 from rollbackd.views.protection import armed_by
 
 
@@ -31,45 +31,51 @@ def checkpoint_info(history: History, checkpoint: Checkpoint) -> CheckpointInfo:
     )
 
 
-def drill_info(history: History) -> DrillInfo | None:
+def drill_info(history: History, public: bool = False) -> DrillInfo | None:
     if not (drill := history.drill):
         return None
     result, unfinished = drill.result, "it was cut short; 'rollbackd status' shows by what"
+    error = result.error if result else None
+    if error and public:
+        error = f"it has failed; {SEE_STATUS}"
     return DrillInfo(
         checkpoint=drill.decision.checkpoint or 0,
         newest=drill.newest or history.head or 0,
         loss=result.loss if result else 0,
         seconds=result.seconds if result else 0,
-        error=unfinished if drill.done and not drill.returned else result.error if result else None,
+        error=unfinished if drill.done and not drill.returned else error,
         done=drill.done,
         time=moment(drill.decision.time),
     )
 
 
-def recorded_status(name: str, history: History, now: float) -> Status:
-    """The writer may be applying a record meanwhile, so collections are copied before they are read."""
+def recorded_status(name: str, history: History, now: float, public: bool = False) -> Status:
+    """With `public` it quotes nothing of the agent's, so that it may be copied into the cluster.
+
+    The writer may be applying a record meanwhile, so collections are copied before they are read.
+    """
     head, good, incident = next(history.lineage(history.head), None), history.last_good(), history.incident
     decision = history.pending or history.decision
     signals = history.signals(head.revision) if head else set()
     return Status(
         agent=name,
         phase="Held" if history.held else "Stopped",
-        message=describe_decision(decision) if decision and (history.held or history.pending) else "",
+        message=describe_decision(decision, public) if decision and (history.held or history.pending) else "",
         held=history.held,
         protected=bool(signals),
         armed=armed_by(signals),
-        conditions=recorded_conditions(history, now),
+        conditions=recorded_conditions(history, now, public),
         fallback=history.fallback,
-        drill=drill_info(history),
+        drill=drill_info(history, public),
         head=checkpoint_info(history, head) if head else None,
         last_good=checkpoint_info(history, good) if good else None,
         recoveries=sum(list(history.recoveries.values())),
         last_rollback=moment(history.last_rollback) if history.last_rollback else None,
         last_failure=moment(history.outcomes.failed_at) if history.outcomes.failed_at else None,
         tries=len(incident.tries) if incident else 0,
-        errors=tuple(map(describe_failure, incident.failures)) if incident else (),
+        errors=tuple(describe_failure(failure, public) for failure in incident.failures) if incident else (),
         restored_keys=tuple(history.restored_keys),
-        events=tuple(event_of(sequence, record) for sequence, record in history.events),
+        events=tuple(events_of(history, public)),
     )
 
 
