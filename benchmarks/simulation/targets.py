@@ -11,6 +11,8 @@ from benchmarks.simulation.sidecar import INTERVAL, POLICY, Sidecar
 from benchmarks.simulation.world import Case, Outcome, World
 
 LOUD, SILENT, IDLE, FLAKY, LEAK, RANDOM, FRESH, DORMANT, ON_USE, REPORTED, ANY_PACE, IN_OUTAGE = FAMILIES
+BLAMELESS = (LOUD, SILENT, IDLE, FLAKY, LEAK, RANDOM)
+POISONED = (FRESH, DORMANT, ON_USE, REPORTED, ANY_PACE, IN_OUTAGE)
 MOST_FAILED_MESSAGES = 5
 
 
@@ -47,7 +49,7 @@ def judged(results: Sequence[Result]) -> Iterator[Target]:
         covered = [seed for seed, verdict in verdicts.items() if verdict is not None]
         return Target(words, share, len(covered), [seed for seed in covered if not verdicts[seed]])
 
-    blameless = {LOUD, SILENT, IDLE, LEAK, RANDOM}
+    blameless = set(BLAMELESS) - {FLAKY}
     yield target("State not the cause: no earlier work lost", blameless, lambda r: not r.ours.lost, 0.999)
     yield target("Half of all starts fail: no earlier work lost", {FLAKY}, lambda r: not r.ours.lost, 0.99)
     yield target("Named outage: no work at all lost", {LOUD}, lambda r: not (r.ours.lost or r.ours.set_aside))

@@ -1,15 +1,16 @@
-"""An agent that exists only as a history, in virtual time."""
+"""An agent that exists only as a history, in virtual time, under the real lifecycle."""
 
 from rollbackd.journal.history import History
-from rollbackd.journal.records import Checkpoint, Failure, Good, Invalid, Restart, Restore
+from rollbackd.journal.records import Checkpoint, Decision, Failure, Good, Restart, Restore
 from rollbackd.policy.recover import RecoverPolicy
-from rollbackd.recovery.decide import decide
+from rollbackd.recovery.evidence import Timers, place
+from rollbackd.recovery.lifecycle import Failed, Rules, Running, next_step
 
 
 class Agent:
-    def __init__(self, **policy):
+    def __init__(self, replaces_pods=False, **policy):
         self.history, self.policy, self.now = History(), RecoverPolicy(**policy), 0
-        self.revision = "r"
+        self.rules, self.revision = Rules(self.policy, Timers(30), replaces_pods), "r"
 
     def record(self, record):
         self.history.apply(0, "owner", record)
@@ -33,31 +34,59 @@ class Agent:
     def work(self, count, **options):
         return [self.checkpoint(**options) for _ in range(count)]
 
-    def decide(self, cause="hang", onset=None, invalid=False, **options):
-        failed = self.checkpoint(**{"after": 1, "kind": "failed", "good": False} | options)
-        onset = self.now if onset is None else onset
-        if invalid:
-            self.record(Invalid(checkpoint=failed, detail=""))
-        fixed = {"detail": "", "revision": self.revision, "fallback": self.history.fallback}
-        return self.decide_on(Failure(time=self.now, cause=cause, onset=onset, checkpoint=failed, **fixed))
+    @property
+    def stage(self):
+        return self.history.incident.state.stage if self.history.incident else None
+
+    def step(self, facts):
+        step = next_step(self.history, self.rules, facts, self.now)
+        return step and self.record(step)
+
+    def decide(self, cause="crash", after=1, onset=None, changed=True, since=None, **known):
+        """The agent fails that long after its start. An alert is proof, and a violation an accusation."""
+        failed = self.checkpoint(after, "failed", good=False, changed=changed, since=since)
+        evidence = {"alert": "proof", "violation": "accusation"}.get(cause, "none")
+        fields = {"detail": "", "revision": self.revision, "fallback": self.history.fallback, "evidence": evidence}
+        fields |= {"uptime": after, "lived": after, "onset": self.now if onset is None else onset} | known
+        return self.decide_on(Failure(time=self.now, cause=cause, checkpoint=failed, **fields))
 
     def decide_on(self, failure):
-        self.record(failure)
-        return self.record(decide(self.history, self.policy, self.now))
+        for record in filter(None, place(self.history, failure, self.rules.timers)):
+            self.record(record)
+        return self.step(Failed())
 
     def carry_out(self, decision):
         if decision.checkpoint:
             self.record(Restore(time=self.now, checkpoint=decision.checkpoint))
         else:
             self.record(Restart(cause=decision.cause, action="restart"))
+        self.now = max(self.now, decision.start_at)
         return decision
 
     def fail(self, *args, **options):
         return self.carry_out(self.decide(*args, **options))
 
-    def ladder(self, **options):
-        """The checkpoints tried by an agent that always fails, and the hold that ends them."""
-        tried = []
-        while (decision := self.fail(**options)).action != "hold":
-            tried.append(decision.checkpoint)
-        return tried, decision
+    def stay_up(self, seconds, worked=False):
+        """The run has lasted that long. Returns the lifecycle's step, carried out."""
+        self.now += seconds
+        if worked:
+            self.checkpoint(after=0, good=False)
+        step = self.step(Running(seconds, seconds, worked, confirmed=seconds >= 30))
+        return self.carry_out(step) if isinstance(step, Decision) else step
+
+    def fail_until(self, *stages, **options):
+        """Fails on whatever state it is given. Returns the decisions, up to the one that enters such a stage."""
+        decisions = [self.fail(**options)]
+        while self.stage not in stages:
+            assert len(decisions) < 500
+            decisions.append(self.fail(**options))
+        return decisions
+
+    def settle(self, sound):
+        """Fails at once on every state but those up to checkpoint `sound`. Returns the older ones that were tried."""
+        tried = [made.checkpoint for made in self.fail_until("trying")[-1:]]
+        while self.stage not in ("returned", "held"):
+            older = self.history.incident.state.older
+            made = self.stay_up(10) if older and older <= sound else self.fail()
+            tried += [made.checkpoint] if made.action == "trial" else []
+        return tried

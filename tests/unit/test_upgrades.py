@@ -1,4 +1,4 @@
-"""Reverts and alerts on the real ladder, in virtual time."""
+"""Reverts and alerts under the real lifecycle, in virtual time."""
 
 import pytest
 
@@ -16,8 +16,8 @@ from rollbackd.journal.records import (
 )
 from rollbackd.protocol.pod import AlertCall
 from rollbackd.recovery.alerts import is_handled, why_moot
-from rollbackd.recovery.decide import decide, pass_over
 from rollbackd.recovery.keep import keep
+from rollbackd.recovery.lifecycle import Failed, Unrestorable
 from rollbackd.recovery.upgrades import arrival
 from rollbackd.views.conditions import recorded_conditions
 from tests.parts.virtual import Agent
@@ -45,13 +45,25 @@ def steps(agent, count, cause="crash"):
     return [((decision := agent.fail(cause)).action, decision.checkpoint) for _ in range(count)]
 
 
-def test_p13_what_rung_1_does_not_cure_goes_back_to_all_that_the_previous_revision_left():
+def test_what_an_older_state_does_not_cure_goes_back_to_all_that_the_previous_revision_left():
     agent = upgraded()
-    assert steps(agent, 3) == [("resume", None), ("rollback", 3), ("revert", 4)]
+    restores = [(made.action, made.checkpoint) for made in agent.fail_until("reverted") if made.checkpoint]
+    newest = agent.history.incident.newest
+    assert restores == [("trial", 5), ("retest", newest - 2), ("revert", 4)]
     assert agent.history.decision.back_to.template == "template-1"
     start_as(agent, "1")
     revisions = agent.history.revisions
-    assert (revisions.upgrade, revisions.reverted.failed_state, agent.history.bad) == (None, 6, set())
+    assert (revisions.upgrade, revisions.reverted.failed_state, agent.history.last_rollback) == (
+        None,
+        newest,
+        agent.now,
+    )
+
+
+def test_a_revision_is_not_reverted_for_an_outage_or_while_it_gets_work_done():
+    excused, working = upgraded(), upgraded()
+    assert "revert" not in {made.action for made in excused.fail_until("held", evidence="error")}
+    assert "revert" not in {working.fail(worked=True).action for _ in range(50)}
 
 
 def test_an_alert_goes_back_at_once_even_past_checkpoints_that_looked_good():
@@ -63,7 +75,7 @@ def test_an_alert_goes_back_at_once_even_past_checkpoints_that_looked_good():
 @pytest.mark.parametrize(
     "options", [{"revert": False}, {"template": "template-1"}, {"max_loss": 5}], ids=["off", "same template", "maxLoss"]
 )
-def test_otherwise_the_ladder_is_as_ever(options):
+def test_otherwise_there_is_no_revert(options):
     assert "revert" not in dict(steps(upgraded(**options), 4, "alert"))
 
 
@@ -71,7 +83,7 @@ def test_the_window_is_judged_by_the_incidents_first_failure():
     within, after = upgraded(), upgraded()
     within.record(Window(until=within.now + 1))
     after.record(Window(until=after.now))
-    assert (steps(within, 2, "hang")[1], steps(after, 2, "hang")[1]) == (("revert", 4), ("rollback", 1))
+    assert [each.fail_until("reverted", "held")[-1].action for each in (within, after)] == ["revert", "hold"]
 
 
 def test_a_revision_that_was_failing_is_not_gone_back_to():
@@ -81,20 +93,20 @@ def test_a_revision_that_was_failing_is_not_gone_back_to():
     assert agent.history.revisions.upgrade is None
 
 
-def test_a_refused_revert_lets_the_ladder_go_on():
+def test_a_refused_revert_lets_the_search_go_on():
     agent = upgraded()
-    agent.fail()
-    assert agent.decide().action == "revert"
+    while (decision := agent.decide()).action != "revert":
+        agent.carry_out(decision)
     agent.record(Unreverted(reason="no"))
-    decision = decide(agent.history, agent.policy, agent.now)
-    assert (decision.action, decision.rung, decision.checkpoint, agent.history.pending) == ("rollback", 2, 1, None)
+    decision = agent.step(Failed())
+    assert (decision.action, decision.checkpoint) == ("trial", 4)
 
 
 def test_a_damaged_checkpoint_is_passed_over_for_the_previous_revisions_next():
     agent = upgraded()
     agent.decide("alert")
     agent.record(Damage(packs=[], checkpoint=4, detail=""))
-    decision = pass_over(agent.history, agent.policy, agent.now)
+    decision = agent.step(Unrestorable())
     assert (decision.action, decision.checkpoint) == ("revert", 3)
 
 
@@ -128,14 +140,13 @@ def test_an_alert_during_an_incident_goes_back_to_before_the_alert_began():
 
 
 def test_loss_and_the_phases_of_a_recovery_come_from_the_journal():
-    agent = Agent(delay=8)
+    agent = Agent()
     agent.work(6)
-    agent.fail(onset=45)
-    assert agent.history.outcomes.loss == 21
-    decision = agent.decide(onset=agent.now - 2)
+    decision = agent.decide("alert", onset=45)
     agent.record(Restore(time=agent.now + 3, checkpoint=decision.checkpoint))
     agent.record(Up(time=agent.now + 12))
-    assert agent.history.outcomes.last.phases == {"detect": 3, "save": 0, "restore": 3, "delay": 5, "start": 4}
+    assert agent.history.outcomes.loss == 21
+    assert agent.history.outcomes.last.phases == {"detect": 16, "save": 0, "restore": 3, "delay": 0, "start": 9}
 
 
 def test_a_revision_that_never_stayed_up_is_passed_over_on_the_way_back():
@@ -175,7 +186,7 @@ def test_an_upgrade_is_not_settled_while_an_incident_can_still_revert_it():
 
 def test_an_alert_that_a_reverted_revision_set_off_is_moot():
     agent = upgraded()
-    assert steps(agent, 2, "hang")[-1] == ("revert", 4)
+    assert agent.fail_until("reverted")[-1].checkpoint == 4
     start_as(agent, "1")
     late = AlertCall(key="k", detail="", fired=agent.now + 60, onset=agent.now - 20)
     assert "rolled back since" in why_moot(agent.history, late)

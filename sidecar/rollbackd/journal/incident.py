@@ -35,7 +35,8 @@ class Incident:
     """Hashes of the progress that its runs have reported."""
     worked: bool = False
     """Whether the agent has done work since the last failure or restore."""
-    reopened: bool = False
+    reopened_at: int | None = None
+    """If it was closed and then went on: the first failed state after that."""
 
     @property
     def on_newest(self) -> bool:

@@ -79,8 +79,6 @@ class RecoveryState(Message):
     with_trial_work: bool = False
     """Whether the agent was returned to that checkpoint together with what it wrote in the trial."""
     retests: int = 0
-    refinements: int = 0
-    """The trials since the newest state was found to blame."""
     gave_up: float | None = None
     """When the older states ran out."""
     rounds: int = 0

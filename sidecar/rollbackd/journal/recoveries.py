@@ -108,7 +108,8 @@ class Recoveries(Catalogue):
             self.sessions = dict([*others, (failure.session, incident)][-MAX_SESSIONS:])
         else:
             if failure.reopens and self.closed_incident:
-                self.incident, self.closed_incident.reopened = self.closed_incident, True
+                self.incident = self.closed_incident
+                self.incident.reopened_at = failure.checkpoint or self.numbered + 1
             self.incident = incident = self.incident or Incident(failure, position=self.ledger.position)
             self.last_failure, self.closed_incident = failure, None
         if not incident.failures:

@@ -122,8 +122,7 @@ def time_to_trial(incident: Incident, state: RecoveryState, timers: Timers) -> f
         return left or (0 if len(counted) >= FAILURES_IN_A_ROW else None)
     if outlives_as_usual(incident, timers):
         return None
-    chronic = first.repeats and later[-1].uptime > first.uptime / 100
-    needed = FAILURES_IN_A_ROW_IF_CHRONIC if chronic else FAILURES_IN_A_ROW
+    needed = FAILURES_IN_A_ROW_IF_CHRONIC if first.repeats else FAILURES_IN_A_ROW
     return 0 if len(counted) >= needed and later[-1].time - counted[0].time >= timers.span else None
 
 

@@ -21,7 +21,7 @@ Every stage but `trying` can end the incident, so a trial never keeps an older s
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from rollbackd.health.life import Life
@@ -36,9 +36,10 @@ from rollbackd.recovery.upgrades import revert
 
 JITTER = 0.1
 RETESTS = 3
-FAILURES_TO_CONVICT = 9
-"""Of the newest state, in all, where each takes seconds. A fault in half of all starts does that once in 256 times."""
-SLOW_REFINEMENTS = 4
+FAILURES_TO_CONVICT, FAILURES_TO_CONVICT_IF_SLOW = 10, 7
+"""Of the newest state, in all. A fault that fails half of all starts gets that far once in 512 times, or in 64."""
+CLOSE_ENOUGH = 1.05
+"""Where trials are slow, bisection stops once the loss is within this ratio of the least that it can be."""
 
 
 @dataclass(frozen=True)
@@ -220,7 +221,9 @@ class _Machine:
             case "returned":
                 done = run.confirmed and (survived or not timed)
             case _:
-                done = run.confirmed and (run.worked or not (self.incident.reopened or state.stage == "left_running"))
+                done = run.confirmed and (
+                    run.worked or not (self.incident.reopened_at or state.stage == "left_running")
+                )
         if not done:
             return None
         reason = "the agent works again" if run.worked else "the agent is up again"
@@ -334,7 +337,10 @@ class _Machine:
         """Tries the next older state, going further back each time."""
         if self.incident.first.relapses >= evidence.MAX_RELAPSES:
             return self._give_up(state, f"the same failure came back soon after {evidence.MAX_RELAPSES} rollbacks")
-        numbers = search.from_before(self.history, self._eligible, self.incident.onset, wholly=False)
+        # What came after the first failure is left to the bisection, as it mostly holds only failed requests.
+        older = [each for each in self._eligible if each.number < (self.incident.failed_state or 0)]
+        numbers = search.from_before(self.history, older, self.incident.onset, wholly=False)
+        numbers = numbers or [each.number for each in self._eligible]
         number = search.next_older(numbers, state.failed, self.rules.recover.attempts)
         if reverting := self._revert(state, bool(state.failed) or number is None):
             return reverting
@@ -344,7 +350,7 @@ class _Machine:
         why = (
             f"checkpoint {state.failed[-1]} failed too" if state.failed else "it keeps failing with no work in between"
         )
-        return self._try(_with(state, pattern=pattern, margin=margin, retests=0, refinements=0), number, why)
+        return self._try(_with(state, pattern=pattern, margin=margin, retests=0), number, why)
 
     def _older_passed(self, state: RecoveryState, by_work: bool) -> Decision:
         bisecting = state.passed is not None
@@ -362,10 +368,11 @@ class _Machine:
         cheap = state.pattern == "at_start" or (state.pattern == "timed" and not state.passed_by_work)
         numbers = [checkpoint.number for checkpoint in self._eligible]
         number = search.next_newer(numbers, state.passed, state.failed, state.doubtful)
-        if number and cheap and not (self._is_slow(state) and state.refinements >= SLOW_REFINEMENTS):
+        if number and cheap and not (self._is_slow(state) and self._is_close_enough(state)):
             doubtful = tuple(each for each in state.doubtful if each != number)
-            state = _with(state, refinements=state.refinements + 1, doubtful=doubtful)
-            return self._try(state, number, f"checkpoint {state.passed} passed, and this one has more work")
+            return self._try(
+                _with(state, doubtful=doubtful), number, f"checkpoint {state.passed} passed, and this one has more work"
+            )
         with_work = self.history.head if on_it else self.incident.tips.get(passed)
         number = with_work if self._is_intact(with_work) else state.passed
         verb = "works" if state.passed_by_work else "starts"
@@ -496,7 +503,14 @@ class _Machine:
     def _is_convicted(self, state: RecoveryState) -> bool:
         if state.pattern != "at_start":
             return state.retests >= (1 if state.passed_by_work else RETESTS)
-        return state.retests >= RETESTS and (self._is_slow(state) or state.failures >= FAILURES_TO_CONVICT)
+        needed = FAILURES_TO_CONVICT_IF_SLOW if self._is_slow(state) else FAILURES_TO_CONVICT
+        return state.retests >= RETESTS and state.failures >= needed
+
+    def _is_close_enough(self, state: RecoveryState) -> bool:
+        newest, passed = self.incident.newest or 0, state.passed or 0
+        bound = min((n for n in state.failed if n > passed and n not in state.doubtful), default=None)
+        lost = partial(self.history.work_lost, newest)
+        return bound is not None and lost(passed) <= CLOSE_ENOUGH * lost(bound)
 
     def _is_slow(self, state: RecoveryState) -> bool:
         """Whether each attempt takes a new pod or more than seconds, so that fewer are made."""

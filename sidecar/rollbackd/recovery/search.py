@@ -18,15 +18,16 @@ def eligible(history: History, incident: Incident, max_loss: float) -> list[Chec
     if not newest:
         return []
     found, contents = [], {newest.sha256}
+    failing_since = incident.reopened_at or incident.failed_state or 0
     for checkpoint, loss in history.losses(newest.number):
         # A state from before an effect that has been forgotten would make that effect again.
         if loss > max_loss or checkpoint.position < history.ledger.forgotten or checkpoint.number < history.edited:
             break
-        failed_in_incident = checkpoint.kind == "failed" and checkpoint.number >= (incident.failed_state or 0)
-        if checkpoint.sha256 not in contents and not failed_in_incident and _is_sound(history, incident, checkpoint):
-            found.append(checkpoint)
-        if failed_in_incident or found[-1:] == [checkpoint]:
+        if checkpoint.kind == "failed" and checkpoint.number >= failing_since:
             contents.add(checkpoint.sha256)
+        elif checkpoint.sha256 not in contents and _is_sound(history, incident, checkpoint):
+            contents.add(checkpoint.sha256)
+            found.append(checkpoint)
     # An agent may start well on no files of its own, by beginning again with nothing.
     return [checkpoint for checkpoint in found if checkpoint.files > checkpoint.dump_files] or found
 
