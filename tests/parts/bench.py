@@ -156,6 +156,14 @@ class Bench:
     def recovered(self):
         return self.until(lambda history: history.recoveries and not history.incident and not history.decision)
 
+    def rolled_back(self):
+        """Waits until a rollback has been kept and its incident is over. Returns the history."""
+        return self.until(lambda history: history.last_rollback and not history.incident and not history.decision)
+
+    def started_on(self, name):
+        """What that file held at each start so far."""
+        return [start["files"].get(name) for start in self.starts()]
+
     def get(self, route):
         try:
             with urllib.request.urlopen(f"http://127.0.0.1:{self.port}{route}", timeout=30) as response:
