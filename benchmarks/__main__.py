@@ -15,7 +15,10 @@ from benchmarks import workloads
 from benchmarks.machine import describe_machine, missing_programs
 from benchmarks.setting import Setting, open_setting
 
-DEFAULT_SECTIONS = ("compare", "encryption", "idle", "pause", "age", "latency", "recovery", "sdk", "diff", "report")
+DEFAULT_SECTIONS = (
+    *("faults", "real_faults", "recovery"),
+    *("compare", "encryption", "idle", "pause", "age", "latency", "sdk", "diff", "report"),
+)
 SECTIONS = (*DEFAULT_SECTIONS, "scale")
 
 

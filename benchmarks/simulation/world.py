@@ -134,14 +134,17 @@ class World:
         self._poison_left = self._kill_left = True
         self._request = self._after(0) if self.agent.serves else math.inf
         self._ready_since: float | None = None
-        self._up_for = 0.0
+        self._up_for = self._stopped = 0.0
 
     def run(self, supervisor: Supervisor) -> Outcome:
         now = 0.0
         while now < self.case.end:
             now = self._one_run(supervisor, now)
-            self._note_ready(False, self._stopped)
+            self._note_ready(False, min(self._stopped, self.case.end))
             self._drop_requests(min(now, self.case.end))
+        # An agent with a leak works, though the end of the case may find it between two runs.
+        came_back = self.outcome.back >= self.fault.outage[1]
+        self.outcome.works = came_back and not (self.files.poisoned or supervisor.on_trial)
         return self._counted()
 
     def _one_run(self, supervisor: Supervisor, began: float) -> float:
@@ -155,7 +158,6 @@ class World:
             self._stopped = now = max(now, min(dies, end, supervisor.next_look, task if is_up else up))
             restart = None
             if now >= end:
-                self.outcome.works = is_up and not self.files.poisoned and not supervisor.on_trial
                 return end
             if now >= dies:
                 self._kill_left &= now < self.fault.killed_at

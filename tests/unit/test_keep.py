@@ -41,14 +41,14 @@ def test_what_is_never_pruned():
     assert adopted not in pruned(agent, **LEAST)
 
 
-def test_an_open_incident_climbs_the_same_ladder_whatever_is_pruned_meanwhile():
+def test_an_open_incident_tries_the_same_states_whatever_is_pruned_meanwhile():
     agents = [Agent(), Agent()]
     for agent in agents:
         agent.work(50)
     while (decision := agents[0].fail()).action != "hold":
         assert agents[1].fail().checkpoint == decision.checkpoint
         pruned(agents[1], **LEAST)
-    assert agents[1].fail().checkpoint == decision.checkpoint == 51
+    assert agents[1].fail().action == "hold"
 
 
 def test_a_restore_can_be_undone_for_as_long_as_failed_states_are_kept():
@@ -83,4 +83,15 @@ def test_pruning_does_not_make_a_loss_look_smaller():
     agent.checkpoint(kind="adopted")
     agent.work(10)
     pruned(agent, **LEAST)
-    assert agent.ladder()[0] == [11]
+    assert agent.tried() == [11]
+
+
+def test_within_max_loss_a_kept_checkpoint_is_never_more_than_a_tenth_further_back_than_any_that_was_pruned():
+    agent = Agent()
+    for _ in range(24):
+        head = agent.work(60)[-1]
+        kept = pruned(agent)
+    for wanted in range(kept[0], head):
+        nearest = max(number for number in kept if number <= wanted)
+        assert head - nearest <= 1.1 * (head - wanted)
+    assert (kept[0] <= 60, len(kept) < 450) == (True, True)

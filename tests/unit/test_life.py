@@ -1,6 +1,7 @@
 import pytest
 
 from rollbackd.errors import UsageError
+from rollbackd.health.finding import Finding
 from rollbackd.health.life import Life, Start
 from rollbackd.health.sessions import MAX_SESSIONS
 from rollbackd.policy.checks import Probe
@@ -40,22 +41,22 @@ def test_an_agent_that_never_sent_a_signal_can_neither_hang_nor_stall():
 
 
 def test_the_first_heartbeat_arms_the_detector_and_ends_the_time_to_start_in():
-    assert found(beat(life(), 5), 35) is None
-    assert beat(life(), 5).finding(36) == ("hang", "no heartbeat for 30s", 5, None)
+    assert found(beat(life("idle heartbeats"), 5), 35) is None
+    assert beat(life("idle heartbeats"), 5).finding(36) == Finding("hang", "no heartbeat for 30s", 5)
 
 
 def test_an_armed_agent_gets_the_startup_timeout_for_its_first_heartbeat():
-    for armed in (life("heartbeat"), life("heartbeat", heartbeatTimeout="1s")):
+    for armed in (life("heartbeat", "idle heartbeats"), life("heartbeat", heartbeatTimeout="1s")):
         assert (found(armed, 300), found(armed, 301)) == (None, "hang: no heartbeat for 5m")
 
 
 def test_a_failure_is_found_once_until_the_agent_has_come_back():
-    silent = beat(life(), 1)
+    silent = beat(life(heartbeatTimeout=30), 1)
     assert (bool(found(silent, 40)), found(silent, 400), bool(found(beat(silent, 401), 440))) == (True, None, True)
 
 
 def test_time_that_the_sidecar_was_away_does_not_count():
-    away = progress(beat(life(progressTimeout=30), 10), 10, session="a")
+    away = progress(beat(life(progressTimeout=30, heartbeatTimeout=30), 10), 10, session="a")
     away.excuse(60, 80)
     assert (found(away, 100), found(away, 101)) == (None, "hang: no heartbeat for 30s")
     assert away.finding(101).session == "a"
@@ -99,10 +100,10 @@ def test_progress_is_a_heartbeat_but_does_not_arm_that_detector():
 
 
 def test_d3_s2_heartbeats_are_no_progress():
-    busy = progress(life(), 1, 10, step="tool")
+    busy = progress(life("idle"), 1, 10, step="tool")
     busy.add_candidate(1, 5)
     assert found(beat(busy, *range(11, 611)), 610) is None
-    assert (beat(busy, 611).finding(611), busy.promote()) == (("stall", "no progress for 10m", 10, None), ())
+    assert (beat(busy, 611).finding(611), busy.promote()) == (Finding("stall", "no progress for 10m", 10), ())
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 8])
@@ -160,7 +161,7 @@ def test_d11_each_session_has_its_own_detectors():
     assert (agent.finding(10).session, agent.finding(10)) == ("7", None)
     for session in map(str, range(1, 20)):
         progress(agent, 11, session=session, idle=True)
-    assert (agent.finding(700), agent.finding(DAY)) == (("stall", "no progress for 10m", 10, "0"), None)
+    assert (agent.finding(700), agent.finding(DAY)) == (Finding("stall", "no progress for 10m", 10, "0"), None)
 
 
 def test_an_agent_with_sessions_may_have_nothing_to_do_after_a_start():
@@ -224,7 +225,7 @@ def test_a_probe_that_has_passed_fails_after_that_many_in_a_row_and_is_the_sign_
     agent.seen_running(100)
     state.passed(1)
     assert not agent.confirmed
-    for times, expected in (((11, 21), None), ((41, 51, 61), ("hang", "probe liveness failed: no", 31, None))):
+    for times, expected in (((11, 21), None), ((41, 51, 61), Finding("hang", "probe liveness failed: no", 31))):
         for time in times:
             state.failed("no", time)
         assert agent.finding(time) == expected

@@ -27,7 +27,7 @@ def test_the_defaults_are_the_documented_ones():
     assert (policy.detect.startup_timeout, policy.detect.heartbeat_timeout) == (300, None)
     recover = policy.recover
     assert (recover.attempts, recover.delay, recover.backoff, recover.max_delay) == (10, 1, 2, 60)
-    assert (recover.max_loss, recover.hold_retry) == (4 * 3600, 300)
+    assert (recover.max_loss, recover.hold_retry) == (4 * 3600, 60)
 
 
 @pytest.mark.parametrize(

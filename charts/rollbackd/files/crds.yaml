@@ -346,12 +346,14 @@ spec:
                     minimum: 1
                     pattern: ^ *(?:[0-9]+(?:\.[0-9]+)? *|(?:([0-9]+(?:\.[0-9]+)?) *(ms|s|m|h|d) *)+)$
                   heartbeatTimeout:
-                    description: The silence that counts as a hang. If unset, it is 30s from the agent's first heartbeat on.
+                    description: The silence that counts as a hang. If unset, it is 30s for an agent that sends heartbeats
+                      while idle. For others it is 10m, and costs a restart but never a rollback.
                     x-kubernetes-int-or-string: true
                     minimum: 1
                     pattern: ^ *(?:[0-9]+(?:\.[0-9]+)? *|(?:([0-9]+(?:\.[0-9]+)?) *(ms|s|m|h|d) *)+)$
                   progressTimeout:
-                    description: How long a busy agent may make no progress. If unset, it is 10m from its first progress on.
+                    description: How long a busy agent may make no progress. If unset, it is 10m from its first progress on,
+                      and never costs a rollback unless the agent reports when it is idle.
                     x-kubernetes-int-or-string: true
                     minimum: 1
                     pattern: ^ *(?:[0-9]+(?:\.[0-9]+)? *|(?:([0-9]+(?:\.[0-9]+)?) *(ms|s|m|h|d) *)+)$
@@ -713,7 +715,8 @@ spec:
                     description: Record and report failures, but stop no agent and roll nothing back.
                   actions:
                     type: object
-                    description: 'Per cause: resume (restart once, then roll back), rollback, hold or ignore.'
+                    description: 'Per cause: resume (restart, and roll back only on evidence), rollback (go one step back
+                      at once), hold or ignore.'
                     properties:
                       crash:
                         type: string
@@ -781,11 +784,11 @@ spec:
                         - ignore
                   attempts:
                     type: integer
-                    description: The tries in one incident, before fallbacks and the hold.
+                    description: The most older states that may fail in one incident, before fallbacks and the hold.
                     minimum: 1
                     maximum: 1000
                   delay:
-                    description: The wait before the second try. The first is at once.
+                    description: The time from the first restart to the second. The first is at once.
                     x-kubernetes-int-or-string: true
                     minimum: 0
                     pattern: ^ *(?:[0-9]+(?:\.[0-9]+)? *|(?:([0-9]+(?:\.[0-9]+)?) *(ms|s|m|h|d) *)+)$
@@ -795,7 +798,7 @@ spec:
                     minimum: 1
                     maximum: 100
                   maxDelay:
-                    description: The longest wait between tries.
+                    description: The longest wait between restarts.
                     x-kubernetes-int-or-string: true
                     minimum: 0
                     pattern: ^ *(?:[0-9]+(?:\.[0-9]+)? *|(?:([0-9]+(?:\.[0-9]+)?) *(ms|s|m|h|d) *)+)$
@@ -842,7 +845,7 @@ spec:
                     description: After a confirmed rollback, have the SDK undo the effects that it left behind.
                   fallbacks:
                     type: array
-                    description: Other agents to try, in order, when the tries have run out.
+                    description: Other agents to try, in order, when no older state helps.
                     maxItems: 10
                     items:
                       type: object
@@ -1113,7 +1116,7 @@ spec:
                 format: date-time
               tries:
                 type: integer
-                description: The tries that the open incident has used.
+                description: How many times the open incident has restored an older state.
               errors:
                 type: array
                 description: The open incident's latest failures, oldest first.

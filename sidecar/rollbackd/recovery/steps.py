@@ -211,7 +211,9 @@ class Recovery:
     def decide_to_restart(self, plain: Decision) -> None:
         """Where a restart takes a new pod, it waits for the store like any other replacement."""
         self.checkpoints.save("final")
-        self.journal.append(plain)
+        # Any other reason may quote the agent, and a decision cannot be erased.
+        own_words = self.last_failure and self.last_failure.because == plain.reason
+        self.journal.append(plain if own_words else plain.model_copy(update={"reason": "it needs a new pod"}))
 
     def restore(self) -> None:
         """Carries out the decision's restore, with the agent stopped. Raises if the agent must not start yet."""

@@ -97,7 +97,7 @@ async def _sync(driver: PodDriver, call: SyncCall) -> SyncAnswer:
     # Uptime is only as fresh as the last report.
     deadline = time.monotonic() + min(SYNC_WAIT, max(driver.sidecar.policy.checkpoint.confirm_after / 3, 1))
     while True:
-        status = status_of(driver)
+        status = status_of(driver, public=True)
         # The journal's head moves with every effect, and can wait for the next answer.
         version = hashlib.sha256(status.model_dump_json(exclude={"journal"}).encode()).hexdigest()[:16]
         if version != call.seen or time.monotonic() > deadline:

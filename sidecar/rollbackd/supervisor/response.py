@@ -77,8 +77,7 @@ class Response:
         if failure.evidence == "silence" and not failure.session:
             self.may_be_idle = True
             return _excused(failure, failure.because)
-        if why_not := await self._why_left_running(failure, life):
-            self._observe(failure, why_not, "excused")
+        if await self._leaves_running(failure, life):
             return None
         if failure.cause == "stall" and life.may_be_idle:
             self.may_be_idle = True
@@ -94,7 +93,7 @@ class Response:
         elif self._policy.actions.alert == "ignore":
             spared = _excused(failure, "recover.actions.alert is ignore")
         elif outage := await self.dependencies.outage(failure.onset, wall(life.began)):
-            spared = _excused(failure, outage)
+            spared = _excused(_in_outage(failure, outage), outage)
         else:
             return failure
         self._sidecar.queue(spared)
@@ -116,7 +115,7 @@ class Response:
                 self._recovery.cause_has_passed()
         else:
             if failure.evidence != "proof" and (outage := await self.dependencies.outage(failure.onset, began)):
-                failure = failure.model_copy(update={"evidence": "outage", "because": outage})
+                failure = _in_outage(failure, outage)
             await self._recover(failure)
             if failure.evidence == "outage" and self.dependencies.all_well:
                 self._recovery.cause_has_passed()
@@ -194,15 +193,20 @@ class Response:
         violation = await self._validation.before_start(saved.number)
         return with_proof(failure, FAILED_CHECK, violation.detail) if violation else failure
 
-    async def _why_left_running(self, failure: Failure, life: Life) -> str | None:
+    async def _leaves_running(self, failure: Failure, life: Life) -> bool:
         """An agent whose turns fail for a reason that no restart cures goes on serving the others."""
-        if failure.evidence == "silence" or (failure.cause == "violation" and failure.evidence == "error"):
-            return failure.because
-        if failure.cause != "violation" or failure.evidence == "proof" or failure.session:
-            return None
-        if is_left_running(self._journal.history, self._recovery.rules, failure):
-            return "no older state has cured this"
-        return await self.dependencies.outage(failure.onset, wall(life.began))
+        accused = failure.cause == "violation" and failure.evidence != "proof"
+        if failure.evidence == "silence" or (accused and failure.evidence == "error"):
+            self._observe(failure, failure.because, "excused")
+        elif not accused or failure.session:
+            return False
+        elif outage := await self.dependencies.outage(failure.onset, wall(life.began)):
+            self._observe(_in_outage(failure, outage), outage, "excused")
+        elif is_left_running(self._journal.history, self._recovery.rules, failure):
+            self._observe(failure, "no older state has cured this", "excused")
+        else:
+            return False
+        return True
 
     async def _to_session(self, failure: Failure, life: Life) -> Failure | None:
         """What stands in the way only for now makes it a plain restart, as for the whole agent."""
@@ -211,8 +215,10 @@ class Response:
         if obstacle := self._why_not_rewound(failure):
             self._observe(failure, obstacle)
             return None
-        if outage := sidecar.store_error or await self.dependencies.outage(failure.onset, wall(life.began)):
-            return _excused(failure, outage)
+        if sidecar.store_error:
+            return _excused(failure, sidecar.store_error)
+        if outage := await self.dependencies.outage(failure.onset, wall(life.began)):
+            return _excused(_in_outage(failure, outage), outage)
         try:
             saved = await sidecar.work(sidecar.checkpoints.save, "failed")
             assert saved
@@ -263,6 +269,10 @@ class Response:
 
     def _tell(self, event: HookEvent, failure: Failure, decision: Decision | None) -> None:
         self.hooks.fire(event, hook_report(event, self._sidecar.setup.name, self._journal.history, failure, decision))
+
+
+def _in_outage(failure: Failure, outage: str) -> Failure:
+    return failure.model_copy(update={"evidence": "outage", "because": outage})
 
 
 def _excused(failure: Failure, note: str) -> Failure:

@@ -73,7 +73,8 @@ class Restarter:
 
     async def fail(self, failure: Failure) -> None:
         began = self._driver.life_began()
-        await self.stop(GRACE if failure.session or failure.cause == "alert" else 0)
+        may_be_well = failure.session or failure.cause == "alert" or failure.evidence == "silence"
+        await self.stop(GRACE if may_be_well else 0)
         await self._driver.response.to_failure(failure, began)
 
     async def wait_left(self) -> float:
