@@ -82,6 +82,10 @@ class Agent:
             decisions.append(self.fail(**options))
         return decisions
 
+    def tried(self):
+        """The older states that are tried for an agent that always fails."""
+        return [made.checkpoint for made in self.fail_until("held") if made.action == "trial"]
+
     def settle(self, sound):
         """Fails at once on every state but those up to checkpoint `sound`. Returns the older ones that were tried."""
         tried = [made.checkpoint for made in self.fail_until("trying")[-1:]]

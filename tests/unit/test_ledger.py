@@ -60,12 +60,12 @@ def test_after_a_confirmed_rollback_what_the_new_branch_has_not_reused_is_due_an
     agent.checkpoint()
     for key in ("reused", "abandoned"):
         make(agent, key)
-    assert [effect.key for effect in effects_since(agent.history, agent.fail("loop").checkpoint)] == [
+    assert [effect.key for effect in effects_since(agent.history, agent.fail("violation").checkpoint)] == [
         "reused",
         "abandoned",
     ]
     make(agent, "made in a try")
-    assert agent.fail("loop").checkpoint == 1
+    assert agent.fail("violation").checkpoint == 1
     assert [make(agent, key)[0] for key in ("kept", "reused")] == ["done", "done"]
     assert due(agent) == set()
     agent.record(Closed(confirmed=True, reason="", compensate=True))
@@ -100,7 +100,7 @@ def test_no_automatic_rollback_goes_past_an_effect_that_is_forgotten():
     make(agent, "old")
     agent.work(2)
     agent.record(Forgot(keys=["old"], texts=[]))
-    assert agent.ladder()[0] == [3, 2]
+    assert agent.tried() == [3, 2]
 
 
 def test_nor_past_where_it_was_reused():
@@ -112,4 +112,4 @@ def test_nor_past_where_it_was_reused():
     make(agent, "old")
     agent.checkpoint()
     agent.record(Forgot(keys=["old"], texts=[]))
-    assert agent.ladder()[0] == [3]
+    assert agent.tried() == [3]

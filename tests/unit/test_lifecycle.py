@@ -159,7 +159,7 @@ def test_an_older_state_is_tried_only_just_after_the_newest_has_failed_and_the_b
 
 
 def test_steps_back_grow_in_checkpoints_and_the_last_attempt_takes_the_oldest():
-    assert [1001 - n for n in tried(worked(1000).fail_until("held"))] == [1, 2, 3, 5, 9, 17, 33, 65, 129, 1000]
+    assert [1001 - n for n in worked(1000).tried()] == [1, 2, 3, 5, 9, 17, 33, 65, 129, 1000]
 
 
 @pytest.mark.parametrize("sound", [1, 37, 500, 997, 999, 1000])
@@ -288,11 +288,11 @@ def test_only_ancestors_are_tried_each_content_once_and_never_an_empty_or_an_inv
     agent.record(Restore(checkpoint=4))
     agent.record(Invalid(checkpoint=3, detail=""))
     agent.work(2, kind="requested", changed=False, good=False)
-    assert tried(agent.fail_until("held")) == [7, 2]
+    assert agent.tried() == [7, 2]
 
 
 def test_no_trial_goes_back_further_than_max_loss():
-    assert tried(worked(10, maxLoss=45).fail_until("held")) == [10, 9, 8]
+    assert worked(10, maxLoss=45).tried() == [10, 9, 8]
 
 
 def test_no_rollback_goes_back_past_a_persons_changes():

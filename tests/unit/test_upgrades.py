@@ -197,8 +197,7 @@ def test_an_alert_whose_restore_is_dropped_is_acted_on_again_but_not_for_ever():
     agent, handled = Agent(), []
     agent.work(3)
     for _ in range(3):
-        failed = agent.checkpoint(kind="failed", good=False)
-        agent.decide_on(Failure(cause="alert", key="k", detail="", onset=25, revision="r", checkpoint=failed, time=40))
+        agent.decide("alert", key="k", onset=25)
         assert is_handled(agent.history, "k")
         agent.record(Restart(cause="alert", action="restart"))
         handled.append(is_handled(agent.history, "k"))

@@ -265,7 +265,7 @@ class _Machine:
         if self._failure.worked and self._failure.repeats:
             return self._restart(state, "it gets work done between its failures")
         if evidence.outlives_as_usual(self.incident, timers) and state.failures > 1:
-            return self._restart(state, "it lasts as long as when it last did work")
+            return self.to_newest(state, "it lasts as long as when it last did work")
         return self._restart(state, "nothing shows yet that its state is to blame", at_most=left)
 
     def _older_failed(self, state: RecoveryState) -> Decision:
@@ -401,7 +401,7 @@ class _Machine:
             earlier = max(state.trials, len(state.failed), state.failures - FAILURES_TO_CONVICT)
             wait = delay(policy, earlier, self.jitter) if state.pattern == "at_start" else self._back_off(earlier)
         else:
-            chronic = first.repeats if first.uptime < self.rules.timers.confirm_after else 0
+            chronic = first.repeats if first.lived <= self.rules.timers.soon else 0
             wait = self._back_off(state.failures - 1 + chronic)
         wait = min(wait, max(at_most, policy.delay)) if at_most else wait
         return self.to_newest(_with(state, stage="restarting"), reason, wait)
