@@ -65,7 +65,7 @@ def test_after_a_confirmed_rollback_what_the_new_branch_has_not_reused_is_due_an
         "abandoned",
     ]
     make(agent, "made in a try")
-    assert agent.fail("violation").checkpoint == 1
+    assert agent.fail("violation", after=60).checkpoint == 1
     assert [make(agent, key)[0] for key in ("kept", "reused")] == ["done", "done"]
     assert due(agent) == set()
     agent.record(Closed(confirmed=True, reason="", compensate=True))

@@ -104,6 +104,14 @@ class Volume:
         except OSError as error:
             raise StateError.at("remove", f"{self._own}/{_MARK}", error) from None
 
+    @property
+    def ended_trial(self) -> str | None:
+        """Names the last trial that was ended here while the store was out of reach."""
+        return self._read("ended-trial")
+
+    def note_ended_trial(self, name: str) -> None:
+        self._write("ended-trial", name)
+
     def remove_own_folder(self) -> None:
         with suppress(FileNotFoundError), self.folder(self.path) as root:
             remove_tree(OWN_FOLDER, root)

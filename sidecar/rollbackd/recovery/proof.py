@@ -27,11 +27,12 @@ def examined(checkpoints: Checkpoints, failure: Failure, state: Checkpoint, rece
 
 
 def roll_back_if_cut_short(recovery: Recovery) -> None:
-    """Before a first start. Whatever killed the agent in the middle of a write may have killed its sidecar too."""
+    """For a start that follows no decision. Whatever killed the agent in the middle of a write may have killed its sidecar too."""
     history, checkpoints = recovery.journal.history, recovery.checkpoints
     head = history.checkpoints.get(history.head or 0)
     acts = recovery.policy.action_for("violation") != "ignore"
-    if not (head and acts) or history.incident or head.number in (history.edited, *history.good):
+    undecided = recovery.at_head and not (recovery.unconfirmed or history.decision)
+    if not (head and acts and undecided) or head.number == history.edited or head.number in history.good:
         return
     if paths := _just_cut_short(checkpoints, head, head.time):
         detail, revision = f"{paths[0]!r} is cut short", checkpoints.revision

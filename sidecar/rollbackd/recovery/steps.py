@@ -4,6 +4,7 @@ import logging
 import random
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from rollbackd.checkpoint.checkpoints import Checkpoints
@@ -35,6 +36,8 @@ from rollbackd.recovery.upgrades import is_awaited, is_overtaken
 from rollbackd.store.interface import StoreError
 
 log = logging.getLogger(__name__)
+
+WAS_STOPPED = "the agent was stopped"
 
 
 class Starting(NamedTuple):
@@ -122,6 +125,7 @@ class Recovery:
             raise StateError("the files on disk are half restored, so they cannot be kept. Run 'rollbackd resume'.")
         if keep_disk and history.pending and history.pending.checkpoint:
             self.journal.append(Closed(confirmed=False, reason="a person chose the files on disk"))
+        self._record_trial_ended_offline()
         self.restore_decided()
         restore_missing(self.checkpoints)
         if not keep_disk:
@@ -136,6 +140,8 @@ class Recovery:
             if keep_disk:
                 raise
             log.error("no checkpoint: %s", error)
+        if not (self._restored or keep_disk):  # a trial that this process did not begin was interrupted
+            self.end_trial(WAS_STOPPED)
         self.prepared = True
 
     def save_failed_state(self, failure: Failure, store_error: str | None) -> Checkpoint | None:
@@ -195,11 +201,6 @@ class Recovery:
         except StoreError:
             if self.on_trial and not self._take_way_back(reason):
                 raise
-
-    def end_abandoned_trial(self) -> None:
-        """Before the first start. A trial that this process did not begin was interrupted."""
-        if not self._restored:
-            self.end_trial("the agent was stopped")
 
     def restart_plainly(self, cause: Cause, reason: str) -> None:
         """A restart that the lifecycle does not decide, as the journal may be out of reach. It has its own back-off."""
@@ -308,15 +309,36 @@ class Recovery:
 
     def _take_way_back(self, reason: str) -> bool:
         """Puts the newest state back from a local copy. The records wait until the store can take them."""
-        history = self.journal.history
         decision = self._decision_on(Interrupted(reason))
         if not (decision and decision.checkpoint and self.checkpoints.take_way_back()):
             return False
-        self.journal.queue(decision)
-        self.journal.queue(Restore(checkpoint=decision.checkpoint, volumes=history.volumes))
+        with suppress(OSError, StateError):  # without it, the next start stores these files and restores the newest
+            for volume in self.checkpoints.state.volumes:
+                volume.note_ended_trial(self._trial_name)
+        self._queue_as_restored(decision)
         self.at_head = False
         log.warning("the trial was cut short, as %s; the files are checkpoint %d again", reason, decision.checkpoint)
         return True
+
+    def _record_trial_ended_offline(self) -> None:
+        """The last process put the newest state back and could not say so. The agent may have worked on it since."""
+        volumes = self.checkpoints.state.volumes
+        if not self.on_trial or self.checkpoints.half_restored:
+            return
+        ended = all(volume.ended_trial == self._trial_name for volume in volumes)
+        if ended and (decision := self._decision_on(Interrupted(WAS_STOPPED))):
+            self._queue_as_restored(decision)
+            self.journal.flush()
+
+    def _queue_as_restored(self, decision: Decision) -> None:
+        self.journal.queue(decision)
+        if decision.checkpoint:
+            self.journal.queue(Restore(checkpoint=decision.checkpoint, volumes=self.journal.history.volumes))
+
+    @property
+    def _trial_name(self) -> str:
+        incident = self.journal.history.incident
+        return f"{incident.newest} {len(incident.tries)}" if incident else ""
 
     def _cannot_roll_back(self, cause: Cause, error: RollbackdError) -> None:
         if isinstance(error, Fenced):

@@ -60,7 +60,6 @@ class Driver(ABC):
         self.deadline = Deadline(sidecar)
         self._confirmed: Life | None = None
         self._seen_up: Life | None = None
-        self._seen_working: Life | None = None
         self._window_begun = self._drill_overran = False
 
     @abstractmethod
@@ -232,9 +231,9 @@ class Driver(ABC):
     def _note_work(self, life: Life) -> None:
         """The next failure may come in another process, which must know that the agent has worked since the last."""
         history, lasted = self.journal.history, self.sidecar.policy.checkpoint.confirm_after
-        matters = history.incident or history.closed_incident or history.silenced
-        if matters and life is not self._seen_working and life.worked(time.monotonic(), lasted):
-            self._seen_working = life
+        matters = (history.incident and not history.incident.worked) or history.closed_incident or history.silenced
+        queued = any(isinstance(record, Worked) for record in list(self.journal.queued))
+        if matters and not queued and life.worked(time.monotonic(), lasted):
             self.sidecar.queue(Worked())
 
     def _note_confirmed(self, life: Life) -> None:

@@ -30,8 +30,6 @@ class Gate:
         self.obstacle: RollbackdError | None = None
         self.externals = Externals(sidecar)
         self._sidecar = sidecar
-        self._first_start = False
-        """Whether the files have been prepared, and the checks before a first start have yet to follow."""
 
     @property
     def other_files(self) -> bool:
@@ -86,18 +84,13 @@ class Gate:
             recovery.restore()
         else:
             recovery.prepare()
-            self._first_start = True
             if journal.history.replays:
                 log.info("this is a fork in replay mode: recorded effects give their results, and others are refused")
-        if self._first_start:
-            recovery.end_abandoned_trial()
         if journal.claimed:
             note_edits(journal)
             note_revision(recovery, self._sidecar.policy.upgrade.revert)
         close_outdated_incident(recovery, self._sidecar.setup.container_hash)
-        if self._first_start:
-            roll_back_if_cut_short(recovery)
-            self._first_start = False
+        roll_back_if_cut_short(recovery)
         if not self._sidecar.setup.runner and suspects_launcher(journal.history):
             journal.append(Closed(confirmed=False, reason="the agent no longer runs under the launcher"))
         recovery.remove_transient()
