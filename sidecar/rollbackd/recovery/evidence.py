@@ -5,6 +5,7 @@ No I/O. The lifecycle acts on these answers.
 
 from dataclasses import dataclass
 from itertools import takewhile
+from statistics import mean
 
 from rollbackd.health.errors import last_error, outage_named
 from rollbackd.health.life import Life
@@ -15,6 +16,7 @@ from rollbackd.journal.records import Closed, Failure, Pattern, RecoveryState
 FAILURES_IN_A_ROW = 3
 FAILURES_IN_A_ROW_IF_CHRONIC = 12
 """For an agent that is known to fail now and then, and to work in between."""
+FAR_LONGER = 30
 SIMILAR = 1.1
 """Two run lengths within this ratio of each other are taken to have one cause."""
 MAX_RELAPSES = 3
@@ -122,7 +124,9 @@ def time_to_trial(incident: Incident, state: RecoveryState, timers: Timers) -> f
         return left or (0 if len(counted) >= FAILURES_IN_A_ROW else None)
     if outlives_as_usual(incident, timers):
         return None
-    needed = FAILURES_IN_A_ROW_IF_CHRONIC if first.repeats else FAILURES_IN_A_ROW
+    # A run that did work and ended in the same way makes these failures ordinary, unless it was far longer.
+    chronic = first.repeats and mean(failure.uptime for failure in later) * FAR_LONGER > first.uptime
+    needed = FAILURES_IN_A_ROW_IF_CHRONIC if chronic else FAILURES_IN_A_ROW
     return 0 if len(counted) >= needed and later[-1].time - counted[0].time >= timers.span else None
 
 
@@ -165,8 +169,9 @@ def _counts(history: History, failure: Failure, timers: Timers) -> dict[str, int
         return {}
     if rolled_back >= last.time:
         return {"relapses": last.relapses + 1} if failure.time - rolled_back < timers.relapse else {}
+    in_outage = last.evidence in ("outage", "error")
     was_restart = failure.time - failure.uptime - last.time < timers.unused
-    return {"repeats": last.repeats + 1} if failure.worked and was_restart else {}
+    return {"repeats": last.repeats + 1} if failure.worked and was_restart and not in_outage else {}
 
 
 def _reopens(history: History, closed: Incident, failure: Failure, timers: Timers) -> bool:

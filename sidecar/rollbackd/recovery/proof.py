@@ -27,7 +27,7 @@ def examined(checkpoints: Checkpoints, failure: Failure, state: Checkpoint, rece
 
 
 def roll_back_if_cut_short(recovery: Recovery) -> None:
-    """For a start that follows no decision. Whatever killed the agent in the middle of a write may have killed its sidecar too."""
+    """Before a start. Whatever killed the agent in the middle of a write may have killed its sidecar too."""
     history, checkpoints = recovery.journal.history, recovery.checkpoints
     head = history.checkpoints.get(history.head or 0)
     acts = recovery.policy.action_for("violation") != "ignore"
