@@ -53,18 +53,20 @@ def test_its_figures_agree_with_what_the_agent_said(home: Path) -> None:
 
     *before, (next_turn, answer) = re.findall(r"^   turn (\d+) .*  (\S.*)$", text, re.MULTILINE)
     kept, lost = before[: int(next_turn) - 1], before[int(next_turn) - 1 :]
-    assert len(kept) >= len(story.OPENING)
+    assert (len(kept), len(lost)) == (len(story.OPENING) + 1, 1)
     assert lost[-1][1] == figures(r"restart .*  (crash: .*)", text)[0] == "crash: JSONDecodeError"
     reported = figures(r"Lost +(\d+) of (\d+) turns \(turns? (.*)\)", text)
     assert reported == (str(len(lost)), str(len(before)), ", ".join(number for number, _ in lost))
 
     remembered = [value for _, said in kept for value in re.findall(r"is now (\w+)", said)]
-    assert answer == f"Order 1042: {', '.join(remembered)}."
+    assert answer == f"Order 1042: {', '.join(remembered)}." == "Order 1042: green, Oslo."
+    figures(r"crash: 503 .*\n.*not rolled back: the provider answered 503.*\n   turn 3 ", text)
 
-    good, restored, failed, to_read = map(
-        int, figures(r"(?s)Checkpoint (\d+) is .*restores checkpoint (\d+).*is checkpoint (\d+).*restore (\d+)", text)
+    passed, retests, restored, failed = map(
+        int,
+        figures(r"(?s)Checkpoint (\d+) starts.* (\d+) retests.*restores checkpoint (\d+).*is checkpoint (\d+)", text),
     )
-    assert good <= restored < failed == to_read
+    assert passed <= restored < failed and retests >= 3
     assert float(figures(r"Took +(\S+) s", text)[0]) > 0
 
     lines = text.splitlines()
@@ -111,7 +113,9 @@ def test_it_fails_if_the_agent_is_not_rolled_back(
     home: Path, monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
 ) -> None:
     monkeypatch.setitem(running.SETTINGS, "ROLLBACKD_RECOVER__ACTIONS__CRASH", "hold")
-    with pytest.raises(RollbackdError, match="the demo failed: the agent was held") as raised:
+    with pytest.raises(
+        RollbackdError, match="the demo failed: the agent was held, without a crash after the restart"
+    ) as raised:
         run_demo()
     assert raised.value.exit_code == 1
     assert "works again" not in capsys.readouterr().out

@@ -1,6 +1,9 @@
-"""`helm test` must fail where no rollback happens. The agent is the real one, and the cluster a stand-in."""
+"""`helm test` passes only if the agent is rolled back for poison and not for an outage. The cluster is a stand-in."""
 
 import asyncio
+import json
+import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,31 +12,37 @@ from datetime import UTC, datetime
 import pytest
 
 from rollbackd.errors import RollbackdError
+from rollbackd.journal.reader import JournalReader
+from rollbackd.store.agents import AgentStore, open_store
+from rollbackd.supervisor.place import local_folder
+from rollbackd.views.events import events_of, moment
 from rollbackd_operator.demo import story
-from rollbackd_operator.demo.running import running_agent
+from rollbackd_operator.demo.running import POLICY, running_agent
 from rollbackd_operator.kube.objects import AGENT_STATES, PODS, timestamp
 
 
 class Cluster:
-    """Calls every state good, and meets the agent's crash with `recover`."""
+    """What the story reads of a cluster that runs the real agent."""
 
-    def __init__(self, folder, recover):
+    def __init__(self, folder):
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
-        self.folder, self.recover, self.status, self.replicas = folder, recover, {"phase": "Running", "tries": 0}, []
-        self.start("first")
+        self.folder, self.events, self.replicas = folder, {}, []
 
-    def start(self, state):
-        (self.folder / state).mkdir()
-        command = [sys.executable, "-m", "rollbackd.demo.serving", self.folder / state, "127.0.0.1", str(self.port)]
-        self.process = subprocess.Popen(command)
+    def command(self, state):
+        (self.folder / state).mkdir(exist_ok=True)
+        return [sys.executable, "-m", "rollbackd.demo.serving", self.folder / state, "127.0.0.1", str(self.port)]
+
+    def publish(self, number, reason, message):
+        metadata = {"name": str(number), "resourceVersion": str(number)}
+        self.events.setdefault(
+            number, {"metadata": metadata, "reason": reason, "message": message, "type": "Normal", "lastTimestamp": ""}
+        )
 
     async def get(self, resource, namespace, name):
-        if self.process.poll() is not None:
-            self.recover(self)
+        status = self.sync()
         if resource == AGENT_STATES:
-            now = {"number": 1, "time": timestamp(datetime.now(UTC))}
-            return {"status": self.status | {"head": now, "lastGood": now}}
+            return {"status": status}
         assert resource == PODS or name == "demo"
         return {
             "metadata": {},
@@ -42,32 +51,114 @@ class Cluster:
         }
 
     async def list(self, resource, namespace, **query):
-        return [], ""
+        self.sync()
+        return self.events.values(), ""
 
     async def update(self, resource, item, subresource):
         self.replicas.append(item["spec"]["replicas"])
+
+    def tell(self):
+        async def run():
+            async with running_agent(self, "system", "demo", patience=240) as self.agent:
+                await story.tell(self.agent)
+
+        try:
+            asyncio.run(run())
+        finally:
+            self.process.terminate()
+            self.process.wait()
+            assert self.replicas == [1, 0]
+
+
+class Supervised(Cluster):
+    """`rollbackd run` has the demo's policy, and its journal gives the status and the Events."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        store, config = str(folder / "store"), folder / "policy.json"
+        config.write_text(json.dumps(POLICY | {"state": {"paths": [str(folder / "state")]}}))
+        flags = ["--config", config, "--store", store, "--name", "demo"]
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "rollbackd", "run", *flags, "--", *self.command("state")]
+        )
+        self.journal, self.sockets = JournalReader(AgentStore(open_store(store), "demo")), local_folder(store, "demo")
+
+    def sync(self):
+        def described(checkpoint):
+            return checkpoint and {"number": checkpoint.number, "time": timestamp(moment(checkpoint.time))}
+
+        self.journal.catch_up()
+        history = self.journal.history
+        for event in events_of(history, public=True):
+            self.publish(event.sequence, event.reason, event.message)
+        return {
+            "phase": "Recovering" if history.incident else "Running",
+            "tries": len(history.incident.tries) if history.incident else 0,
+            "head": described(history.checkpoints.get(history.head)),
+            "lastGood": described(history.last_good()),
+            "lastRollback": timestamp(moment(history.last_rollback)) if history.last_rollback else "",
+        }
+
+
+class Scripted(Cluster):
+    """Calls every state good, and meets each of the agent's crashes with the next of `recoveries`."""
+
+    def __init__(self, folder, recoveries):
+        super().__init__(folder)
+        self.recoveries, self.status = iter(recoveries), {"phase": "Running", "tries": 0}
+        self.start("first")
+
+    def start(self, state):
+        self.process = subprocess.Popen(self.command(state))
+
+    def sync(self):
+        if self.process.poll() is not None and (recover := next(self.recoveries, None)):
+            recover(self)
+        now = {"number": 1, "time": timestamp(datetime.now(UTC))}
+        return self.status | {"head": now, "lastGood": now}
+
+
+def excuse(cluster, state="first"):
+    cluster.publish(1, "Resuming", f"restarting the agent, {story.EXCUSED}")
+    cluster.start(state)
 
 
 @pytest.fixture
 def failure(tmp_path, monkeypatch):
     monkeypatch.setenv("ROLLBACKD_HEARTBEAT", str(tmp_path / "heartbeat"))
 
-    async def tell(cluster):
-        async with running_agent(cluster, "system", "demo", patience=120) as cluster.agent:
-            await story.tell(cluster.agent)
-
-    def of(recover):
-        cluster = Cluster(tmp_path, recover)
-        try:
-            with pytest.raises(RollbackdError) as caught:
-                asyncio.run(tell(cluster))
-        finally:
-            cluster.process.terminate()
-            cluster.process.wait()
-        assert cluster.replicas == [1, 0]
+    def of(*recoveries):
+        with pytest.raises(RollbackdError) as caught:
+            Scripted(tmp_path, recoveries).tell()
         return str(caught.value)
 
     return of
+
+
+@pytest.mark.slow
+def test_it_passes_under_a_real_supervisor_and_prints_each_step_of_the_trial_once(tmp_path, capsys):
+    cluster = Supervised(tmp_path)
+    try:
+        cluster.tell()
+    finally:
+        shutil.rmtree(cluster.sockets, ignore_errors=True)
+    text = capsys.readouterr().out
+    reasons = re.findall(r"^   ([A-Z]\w+): ", text, re.MULTILINE)
+    assert reasons == ["Resuming", "Failed", "Trying", "Retesting", "Restored"], text
+    assert all(words in text for words in (story.EXCUSED, "Restored: rolled back because", "green, Oslo", "PASSED"))
+
+
+def test_it_fails_if_the_outage_is_not_recognised(failure):
+    def restart(cluster):
+        cluster.publish(1, "Resuming", "restarting the agent, not rolled back: nothing shows yet why it failed")
+        cluster.agent.deadline = 0
+
+    assert "gave up waiting for a restart that names the outage" in failure(restart)
+
+
+def test_it_fails_if_the_outage_costs_a_turn(failure, monkeypatch):
+    monkeypatch.setattr(story, "IN_OUTAGE", "What is in order 1?")
+    assert "before the outage it had 2 turns" in failure(lambda cluster: excuse(cluster, "empty"))
 
 
 def test_it_fails_if_the_agent_is_not_rolled_back(failure):
@@ -75,7 +166,7 @@ def test_it_fails_if_the_agent_is_not_rolled_back(failure):
         cluster.status = {"phase": "Held", "message": "Nothing helped."}
         cluster.agent.deadline = 0
 
-    words = failure(hold)
+    words = failure(excuse, hold)
     assert "gave up waiting for a rollback" in words
     assert "Held. Nothing helped." in words
 
@@ -88,4 +179,4 @@ def test_it_fails_if_a_rollback_is_reported_but_the_memory_is_another(failure, m
         cluster.status |= {"lastRollback": timestamp(datetime.now(UTC))}
         cluster.start("empty")
 
-    assert "before the crash its answer was 'Order 1: green, Oslo.'" in failure(wipe)
+    assert "before the crash its answer was 'Order 1: green, Oslo.'" in failure(excuse, wipe)

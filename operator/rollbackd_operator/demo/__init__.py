@@ -1,1 +1,1 @@
-"""What `helm test` runs: the chart's demo agent poisons itself, and has to be rolled back."""
+"""What `helm test` runs: the chart's demo agent must be rolled back for poison, and not for an outage."""

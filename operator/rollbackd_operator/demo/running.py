@@ -24,7 +24,13 @@ from rollbackd_operator.kube.objects import (
 T = TypeVar("T")
 
 STATEFUL_SETS = WORKLOADS["StatefulSet"]
-POLICY = {"state": {"paths": ["/data"]}, "checkpoint": {"interval": "1s", "confirmAfter": "5s"}}
+POLICY = {
+    "state": {"paths": ["/data"]},
+    "checkpoint": {"interval": "1s", "confirmAfter": "5s"},
+    # A start then lasts until the first heartbeat, so a crash counts as one at the start even on a slow node.
+    "detect": {"heartbeatTimeout": "30s"},
+    "recover": {"delay": "200ms"},
+}
 POLL = 0.5
 ANSWER_TIMEOUT = 20.0
 

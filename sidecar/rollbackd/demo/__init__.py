@@ -1,4 +1,4 @@
-"""`rollbackd demo`: a real agent under the real `rollbackd run` poisons itself, and is rolled back."""
+"""`rollbackd demo`: a real agent under the real `rollbackd run` is rolled back for poison, and not for an outage."""
 
 from rollbackd.demo.narration import Narration
 from rollbackd.demo.running import running_agent

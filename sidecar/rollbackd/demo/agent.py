@@ -1,7 +1,8 @@
 """The demo's agent: it answers each line of its input, and keeps the conversation in SQLite.
 
 Its bug is a common one: it saves the model's tool call before parsing it, and parses every saved call to build a
-prompt. It is run as a script on the standard library alone, so that it starts at once.
+prompt. It also crashes when its model's provider fails. It is run as a script on the standard library alone, so
+that it starts at once.
 """
 
 import json
@@ -19,6 +20,12 @@ from typing import NamedTuple
 MEMORY_NAME = "memory.db"
 MODEL_OUTPUT_LIMIT = 80
 HEARTBEAT_INTERVAL = 0.1
+DURING_OUTAGE = "[outage] "
+"""The scripted provider is down for a question that begins with this."""
+
+
+class ProviderError(Exception):
+    pass
 
 
 class Turn(NamedTuple):
@@ -54,6 +61,8 @@ def _load_calls(memory: sqlite3.Connection) -> list[dict[str, str]]:
 
 def _ask_model(earlier: list[dict[str, str]], question: str) -> str:
     """A scripted model. Like a real one, it stops at its output limit even in the middle of a tool call."""
+    if question.startswith(DURING_OUTAGE):
+        raise ProviderError("503 Service Unavailable")
     named = re.search(r"order (\d+)", question)
     order = named[1] if named else earlier[-1]["order"]
     change = re.fullmatch(r"Set the (\w+) to (.+)\.", question)

@@ -26,29 +26,36 @@ class Narration:
     def turn(self, turn: Turn) -> None:
         self._row(f"turn {turn.number}", turn.question, turn.answer or "", "green")
 
-    def good(self, checkpoint: int) -> None:
-        self._say((f"   Checkpoint {checkpoint} is marked good, as the agent kept running after it.", "cyan"))
+    def outage(self) -> None:
+        self._say(("2. The model's provider goes down. That is no fault of its memory.", "bold"))
 
-    def poisoned(self, turn: Turn, error: str) -> None:
-        self._say(("2. It poisons itself: the model's tool call is cut short, and it saves that.", "bold"))
-        self._row(f"turn {turn.number}", turn.question, _crash(error), "red")
+    def crashed(self, name: str, question: str, error: str) -> None:
+        self._row(name, question, f"crash: {_summary(error)}", "red")
 
-    def restarted(self, error: str) -> None:
-        self._say(("3. A restart does not help. Kubernetes alone would repeat this for ever.", "bold"))
-        self._row("restart", "(loads the same memory)", _crash(error), "red")
+    def not_rolled_back(self, reason: str) -> None:
+        self._say((f"   Restarted, not rolled back: {reason}. Nothing is lost.", "cyan"))
+
+    def poisoned(self) -> None:
+        self._say(("3. It poisons itself: the model's tool call is cut short, and it saves that.", "bold"))
+
+    def trial(self) -> None:
+        self._say(("4. Kubernetes would repeat that for ever. rollbackd tries an older checkpoint.", "bold"))
+
+    def convicted(self, passed: int, retests: int) -> None:
+        self._say((f"   Checkpoint {passed} starts, and the newest state fails {retests} retests in a row.", "cyan"))
 
     def rolled_back(self, checkpoint: int) -> None:
-        self._say((f"4. rollbackd verifies and restores checkpoint {checkpoint}. The agent works again.", "bold"))
+        self._say((f"5. rollbackd verifies and restores checkpoint {checkpoint}. The agent works again.", "bold"))
 
     def outcome(self, lost: Sequence[Turn], turns: int, seconds: float, failed_state: int) -> None:
         numbers = ", ".join(str(turn.number) for turn in lost)
         self._say()
         self._say(("Lost   ", "bold"), f"{len(lost)} of {turns} turns (turn{'s' if len(lost) > 1 else ''} {numbers}).")
-        self._say(("Took   ", "bold"), f"{seconds:.2f} s from the first crash to the next answer.")
+        self._say(("Took   ", "bold"), f"{seconds:.1f} s from the poison to the next answer.")
         self._say(
-            ("Saved  ", "bold"), f"The failed state is checkpoint {failed_state} in the store, lost turns and all."
+            ("Saved  ", "bold"), f"The failed state is checkpoint {failed_state} in the store, lost turn and all."
         )
-        self._say(f"       'rollbackd restore {failed_state} --to DIR' reads it; the demo's store is temporary.\n")
+        self._say("       On a store that is not temporary, 'rollbackd restore --undo' restores it.\n")
         self._say("Try it on your own agent:  ", ("rollbackd run --state DIR -- COMMAND", "bold"))
 
     def _row(self, name: str, question: str, answer: str, style: str) -> None:
@@ -59,5 +66,7 @@ class Narration:
         self._console.print(Text.assemble(*parts))
 
 
-def _crash(error: str) -> str:
-    return f"crash: {error.partition(':')[0]}"
+def _summary(error: str) -> str:
+    """The error's message if it fits in the row, and otherwise its class."""
+    kind, _, message = error.partition(": ")
+    return message if message and len(f"crash: {message}") <= ANSWER_WIDTH else kind.rpartition(".")[2]

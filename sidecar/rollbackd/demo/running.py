@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -21,6 +20,7 @@ from rollbackd.demo.agent import Turn, read_turns
 from rollbackd.errors import RollbackdError
 from rollbackd.journal.history import History
 from rollbackd.journal.reader import JournalReader
+from rollbackd.journal.records import Record
 from rollbackd.store.agents import AgentStore, open_store
 from rollbackd.supervisor.place import local_folder
 
@@ -28,7 +28,13 @@ T = TypeVar("T")
 
 NAME = "demo"
 SCRIPT = Path(__file__).with_name("agent.py")
-SETTINGS = {"ROLLBACKD_CHECKPOINT__INTERVAL": "500ms", "ROLLBACKD_CHECKPOINT__CONFIRM_AFTER": "2s"}
+SETTINGS = {
+    "ROLLBACKD_CHECKPOINT__INTERVAL": "500ms",
+    "ROLLBACKD_CHECKPOINT__CONFIRM_AFTER": "2s",
+    "ROLLBACKD_RECOVER__DELAY": "100ms",
+    # A start then lasts until the first heartbeat, so a crash counts as one at the start even on a slow machine.
+    "ROLLBACKD_DETECT__HEARTBEAT_TIMEOUT": "30s",
+}
 POLL = 0.1
 TIMEOUT = 60.0
 STOP_TIMEOUT = 10.0
@@ -37,7 +43,10 @@ STOP_TIMEOUT = 10.0
 class RunningAgent:
     def __init__(self, folder: Path, process: "subprocess.Popen[bytes]", signals: list[int]) -> None:
         self._folder, self._process, self._signals = folder, process, signals
-        self._journal = JournalReader(AgentStore(open_store(str(folder / "store")), NAME))
+        self.records: list[Record] = []
+        """All of the journal, since a trial has more events than the history keeps."""
+        store = AgentStore(open_store(str(folder / "store")), NAME)
+        self._journal = JournalReader(store, lambda slot, _: self.records.append(slot.record))
 
     @property
     def history(self) -> History:
@@ -50,10 +59,6 @@ class RunningAgent:
 
     def answers(self) -> list[Turn]:
         return [Turn(*json.loads(line)) for line in self._lines("answers")]
-
-    def errors(self) -> list[str]:
-        """The exception that ended each of the agent's lives."""
-        return [found[1] for line in self._lines("log") if (found := re.match(r"(?:\w+\.)*(\w+Error: .*)", line))]
 
     def turns_in(self, checkpoint: int) -> list[Turn]:
         pieces = Pieces(self._journal.store)
@@ -74,7 +79,7 @@ class RunningAgent:
         while True:
             if self._signals:
                 raise SystemExit(128 + self._signals[0])
-            self._journal.catch_up()
+            self._journal.catch_up(whole=True)
             if found := condition():
                 return found
             if self._process.poll() is not None:
@@ -120,7 +125,7 @@ def _start(folder: Path) -> "subprocess.Popen[bytes]":
             stderr=log,
             bufsize=0,
             cwd=folder,
-            env=variables | SETTINGS | {"NO_COLOR": "1"},  # we read its tracebacks
+            env=variables | SETTINGS | {"NO_COLOR": "1"},  # a failure of the demo quotes its log
             start_new_session=True,
         )
 
