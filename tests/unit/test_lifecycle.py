@@ -84,7 +84,7 @@ def test_an_agent_known_to_crash_now_and_then_needs_many_more_failures_for_a_tri
     assert [agent.fail(after=60 + 20 * run).action for run in range(11)] == [*["restart"] * 10, "trial"]
 
 
-@pytest.mark.parametrize(("earlier", "lasted"), [(ERROR, 500), ({}, 86400)], ids=["an outage", "a crash long ago"])
+@pytest.mark.parametrize(("earlier", "lasted"), [(ERROR, 500), ({}, 7200)], ids=["an outage", "a crash long ago"])
 def test_one_unrelated_failure_does_not_put_off_the_trial_of_later_poison(earlier, lasted):
     agent = worked()
     agent.fail(after=300, worked=True, **earlier)

@@ -69,12 +69,14 @@ class Running(NamedTuple):
     """Since it finished starting. None if it has not."""
     worked: bool
     confirmed: bool
-    """Whether it has given every health signal for `confirmAfter`."""
+    """Whether it has given every health signal for `confirmAfter`, or has worked and stayed up for that long."""
 
     @classmethod
     def of(cls, life: Life, now: float) -> "Running":
-        up = life.work.up
-        return cls(now - life.began, None if up is None else now - up, life.worked(now, 0), life.confirmed)
+        uptime, up, worked = now - life.began, life.work.up, life.worked(now, 0)
+        # An agent that sends heartbeats only while it works may not send any more for hours.
+        settled = worked and "progress" not in life.armed and uptime >= life.start.confirm_after
+        return cls(uptime, None if up is None else now - up, worked, life.confirmed or settled)
 
 
 class Interrupted(NamedTuple):
