@@ -18,6 +18,11 @@ ON_REQUEST = {"interval": NEVER}
 OFTEN = {"period": "100ms", "timeout": "1s", "failures": 2}
 
 
+def at_once(cause):
+    """A policy under which that cause goes one step back with no trial."""
+    return {"checkpoint": ON_REQUEST, "recover": {"actions": {cause: "rollback"}}}
+
+
 def recovers(bench, poison, cause):
     bench.good(memory="turn 1")
     bench.write(poison=poison)
@@ -26,8 +31,8 @@ def recovers(bench, poison, cause):
     return bench.started(2)["notice"]
 
 
-def test_d1_identical_polls_are_a_loop_though_heartbeats_go_on_and_the_notice_names_the_step(bench):
-    bench.run("progress")
+def test_identical_polls_are_a_loop_though_heartbeats_go_on_and_the_notice_names_the_step(bench):
+    bench.run("progress", **at_once("loop"))
     notice = recovers(bench, "loop", "loop")
     assert bench.started()["notice"] is None
     assert (notice["cause"], notice["step"], notice["attempt"]) == ("loop", "polling", 1)
@@ -35,13 +40,13 @@ def test_d1_identical_polls_are_a_loop_though_heartbeats_go_on_and_the_notice_na
 
 
 @pytest.mark.parametrize(("poison", "cause"), [("report", "violation"), ("stall", "stall")])
-def test_s2_d3_an_agent_that_stays_up_and_writes_but_fails_every_turn_is_rolled_back(bench, poison, cause):
+def test_an_agent_that_stays_up_and_writes_but_fails_every_turn_is_rolled_back(bench, poison, cause):
     probes = [{"name": "web", "httpGet": {"url": f"{bench.serve()}/live"}} | OFTEN]
-    bench.run("progress", detect={"progressTimeout": "3s", "probes": probes})
+    bench.run("progress", detect={"progressTimeout": "3s", "probes": probes}, **at_once("stall"))
     recovers(bench, poison, cause)
 
 
-def test_d2_a_wait_differing_results_and_idling_cause_no_recovery(bench):
+def test_a_wait_differing_results_and_idling_cause_no_recovery(bench):
     bench.run(detect={"progressTimeout": "2s", "loopRepeats": 3})
     bench.signal("wait", seconds=600)
     for _ in range(10):
@@ -60,6 +65,8 @@ def test_an_idle_agent_restarts_idle_and_only_work_confirms_its_recovery(bench):
     bench.run(detect={"progressTimeout": "1500ms", "startupTimeout": "1500ms"}, checkpoint=ON_REQUEST)
     bench.signal("progress", idle=True)
     bench.good(memory="turn 1")
+    bench.write(memory="turn 2")
+    bench.signal("progress", idle=True)
     bench.signal("failures", reason="guardrail\n\x1b[2J")
     bench.started(2)
     bench.outlast(2.5)
@@ -71,25 +78,27 @@ def test_an_idle_agent_restarts_idle_and_only_work_confirms_its_recovery(bench):
     assert bench.recovered().recoveries == {("violation", "rollback"): 1}
 
 
-def test_d13_one_heartbeat_after_each_start_confirms_nothing(bench):
+def test_one_heartbeat_after_each_start_confirms_nothing(bench):
     script = 'test -e "$0/wedge" && touch "$ROLLBACKD_HEARTBEAT" && exec sleep 600; exec "$@"'
-    policy = {"checkpoint": ON_REQUEST, "detect": {"heartbeatTimeout": "2s"}, "recover": {"attempts": 2}}
+    recover = {"attempts": 2, "actions": {"hang": "rollback"}}
+    policy = {"checkpoint": ON_REQUEST, "detect": {"heartbeatTimeout": "1500ms"}, "recover": recover}
     bench.run(wrapper=["sh", "-c", script, bench.control], **policy)
     tried = [bench.good(memory=turn) for turn in "12"][::-1]
     (bench.control / "wedge").touch()
     bench.write(poison="hang")
     assert [made.checkpoint for made in bench.until(lambda history: history.held).incident.tries] == tried
+    assert "Recovered" not in [event["reason"] for event in bench.status()["events"]]
 
 
 @pytest.mark.parametrize("kind", ["httpGet", "exec"])
 def test_a_probe_that_hangs_is_cut_off_and_is_a_hang(bench, kind):
     script = f'test "$(cat {bench.state}/poison)" != hang || sleep 600'
     check = {"url": f"{bench.serve()}/live"} if kind == "httpGet" else {"command": ["sh", "-c", script]}
-    bench.run("none", detect={"probes": [{"name": "web", kind: check} | OFTEN]}, checkpoint=ON_REQUEST)
+    bench.run("none", detect={"probes": [{"name": "web", kind: check} | OFTEN]}, **at_once("hang"))
     assert "probe web failed" in recovers(bench, "hang", "hang")["detail"]
 
 
-def test_d10_an_agent_under_a_supervisor_is_unprotected_until_the_policy_has_a_probe(bench):
+def test_an_agent_under_a_supervisor_is_unprotected_until_the_policy_has_a_probe(bench):
     port, supervisor = urlsplit(bench.serve()).port, ["sh", "-c", 'while :; do "$@"; sleep 0.5; done', "sh"]
     process = bench.run("none", wrapper=supervisor, checkpoint=ON_REQUEST)
     protected = bench.condition("Protected")
@@ -100,7 +109,7 @@ def test_d10_an_agent_under_a_supervisor_is_unprotected_until_the_policy_has_a_p
     process.wait()
 
     probes = [{"name": "port", "tcpSocket": {"port": port}} | OFTEN]
-    bench.run("none", wrapper=supervisor, checkpoint=ON_REQUEST, detect={"probes": probes})
+    bench.run("none", wrapper=supervisor, detect={"probes": probes}, **at_once("hang"))
     bench.started(2)
     bench.good(memory="turn 1")
     assert (bench.condition("Protected")["status"], bench.metric("protected")) == (True, 1)
@@ -110,7 +119,7 @@ def test_d10_an_agent_under_a_supervisor_is_unprotected_until_the_policy_has_a_p
 
 def test_an_agent_that_stays_unready_is_rolled_back(bench):
     probes = [{"name": "web", "kind": "readiness", "httpGet": {"url": f"{bench.serve()}/ready"}} | OFTEN]
-    bench.run(detect={"probes": probes, "unreadyTimeout": "2s"})
+    bench.run(detect={"probes": probes, "unreadyTimeout": "2s"}, **at_once("unready"))
     recovers(bench, "unready", "unready")
     assert bench.probe("/readyz") == 200
 
@@ -130,7 +139,7 @@ def test_a_state_past_its_limit_is_a_violation(bench, limit):
     assert (texts(bench.state), limit in bench.failures()[0].detail) == ({"memory": "turn 1"}, True)
 
 
-def test_d9_an_agent_that_restarts_itself_runs_once_and_is_not_rolled_back(bench):
+def test_an_agent_that_restarts_itself_runs_once_and_is_not_rolled_back(bench):
     script = bench.folder / "restarts.sh"
     script.write_text(f"""test "$1" = copy && {{ echo $$ >{bench.control}/copy; while :; do sleep 1; done; }}
         "$@"; code=$?
@@ -218,4 +227,5 @@ def test_an_idle_agent_that_is_poisoned_keeps_the_turn_that_ended_with_its_last_
     bench.signal("progress", idle=True)
     bench.good(memory="turn 1")
     bench.write(poison="crash")
-    assert bench.started(3)["files"] == {"memory": "turn 1"}
+    bench.until(lambda history: history.last_rollback and not history.pending)
+    assert texts(bench.state) == {"memory": "turn 1"}

@@ -41,6 +41,7 @@ def test_a_finished_key_outlives_a_rollback_and_the_sidecar_and_its_result_is_no
     process = bench.run(checkpoint=ON_REQUEST)
     good = bench.good(memory="turn 1")
     make(bench, "refund:1", {"receipt": "private"}, arguments={"order": 1, "sum": 5})
+    bench.write(memory="turn 2")
     bench.signal("failures")
     [effect] = bench.started(2)["notice"]["effects"]
     assert (effect["key"], effect["state"], effect["checkpoint"]) == ("refund:1", "done", good)

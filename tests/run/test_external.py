@@ -35,7 +35,7 @@ def set_aside(bench):
 
 
 def says(bench, text):
-    until(lambda: text in bench.status()["message"], f"the status to say {text!r}")
+    until(lambda: text in bench.json("status")["message"], f"the status to say {text!r}")
 
 
 def test_a_poisoned_database_is_saved_then_rolled_back_before_the_agent_starts(bench, outside):

@@ -100,7 +100,8 @@ def test_a_policy_forks_once_and_never_starts_live_an_agent_that_was_to_replay(s
     assert again.start_agent() == {"memory": "its own"}
     again.delete()
     other = benches(pod.url, InPlacePod).start_sidecar(fork=asked | {"checkpoint": "head"})
-    other.status_until(lambda status: "not the fork that its policy asks for" in status["message"])
+    other.logged("not the fork that its policy asks for")
+    assert "not the fork that its policy asks for" in other.json("status")["message"]
     assert "not the fork" in other.command("resume", code=1).stderr
     assert other.probe("/startupz") == 503
 

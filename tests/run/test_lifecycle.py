@@ -23,7 +23,7 @@ def test_exit_code_0_is_no_failure_and_takes_a_final_checkpoint(bench):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_p10_a_draining_agent_has_not_failed_and_its_last_work_is_kept(bench, number):
+def test_a_draining_agent_has_not_failed_and_its_last_work_is_kept(bench, number):
     (bench.control / "drain").touch()
     process = bench.run(detect={"heartbeatTimeout": "2s"})
     bench.good(memory="turn 1")
@@ -55,7 +55,7 @@ def test_a_second_run_of_the_same_agent_is_refused(bench):
     assert (len(bench.starts()), bench.probe("/livez")) == (1, 200)
 
 
-def test_p2_with_the_store_down_the_agent_waits(benches, proxy, s3_url):
+def test_with_the_store_down_the_agent_waits(benches, proxy, s3_url):
     bench = benches(s3_url)
     bench.write(memory="turn 1")
     bench.command("checkpoint")
@@ -127,16 +127,27 @@ def test_the_agents_socket_takes_heartbeats_and_checkpoints_and_nothing_else(ben
     assert bench.probe("/v1/status") == 404
 
 
-def test_the_detector_stays_armed_for_an_agent_that_hangs_before_its_first_heartbeat(bench):
+def test_heartbeats_are_still_expected_after_rollbackd_restarts_so_uptime_makes_no_state_good(bench):
     process = bench.run()
-    bench.good(memory="turn 1")
+    good = bench.good(memory="turn 1")
     process.kill()
     process.wait()
     bench.write(poison="hang")
-    bench.run(detect={"startupTimeout": "3s"})
+    bench.run()
     bench.started(2)
-    assert bench.probe("/readyz") == 503
-    assert bench.recovered().recoveries == {("hang", "rollback"): 1}
+    bench.outlast(2)
+    assert (bench.json("status")["protected"], bench.history().good) == (True, {good})
+
+
+def test_an_agent_that_hangs_before_its_first_heartbeat_is_unready_and_is_rolled_back_after_a_trial(bench):
+    detect = {"heartbeatTimeout": "1500ms", "startupTimeout": "1500ms"}
+    bench.run(checkpoint=ON_REQUEST, detect=detect)
+    bench.good(memory="turn 1")
+    bench.write(poison="hang")
+    assert (bench.started(2)["files"].get("poison"), bench.probe("/readyz")) == ("hang", 503)
+    history = bench.until(lambda history: history.last_rollback and not history.pending)
+    assert (history.recoveries["hang", "trial"], history.recoveries["hang", "rollback"]) == (1, 1)
+    assert texts(bench.state) == {"memory": "turn 1"}
 
 
 def test_a_short_run_that_ends_well_closes_its_incident(bench):

@@ -40,7 +40,7 @@ def checkpoints_of(bench, kind, count, enough=lambda _: True, **settings):
 @pytest.mark.parametrize(
     "kind", ["transcript", "workspace", "queue", "mapped", pytest.param("chroma", marks=pytest.mark.slow)]
 )
-def test_s4_s7_all_files_are_of_one_instant(bench, kind):
+def test_all_files_are_of_one_instant(bench, kind):
     saved = checkpoints_of(bench, kind, 8)
     assert {checkpoint["consistency"] for checkpoint in saved} == {"instant"}
     assert any(checkpoint["paused"] for checkpoint in saved)
@@ -49,7 +49,7 @@ def test_s4_s7_all_files_are_of_one_instant(bench, kind):
         subprocess.run([sys.executable, writers.__file__, f"check_{kind}", copy], check=True)
 
 
-def test_s5_a_file_that_is_rewritten_in_place_is_caught_whole_or_known_to_be_torn(bench):
+def test_a_file_that_is_rewritten_in_place_is_caught_whole_or_known_to_be_torn(bench):
     bench.write(**{"plan.json": "{}"})  # until it has parsed once, nothing says that it should
     for checkpoint in checkpoints_of(bench, "rewriter", 8, lambda saved: not all(each["torn"] for each in saved)):
         copy = copy_of(bench.url, checkpoint["number"], bench.folder / str(checkpoint["number"]))
@@ -64,7 +64,7 @@ def test_with_no_pause_or_too_short_a_one_the_checkpoint_says_that_it_is_per_fil
     assert "per-file" in bench.command("history").stdout
 
 
-def test_s5_a_torn_file_that_stays_so_is_stored_but_never_good(bench):
+def test_a_torn_file_that_stays_so_is_stored_but_never_good(bench):
     bench.run()
     bench.good(**{"plan.json": "{}"})
     bench.write(**{"plan.json": ""})

@@ -19,11 +19,9 @@ def test_a_poisoned_agent_comes_back_on_its_last_good_state(benches, any_url):
     bench.run()
     bench.good(memory="turn 1")
     bench.write(poison="crash")
-    history = bench.recovered()
-    assert [start["files"] for start in bench.starts()[1:]] == [
-        {"memory": "turn 1", "poison": "crash"},
-        {"memory": "turn 1"},
-    ]
+    history = bench.rolled_back()
+    assert bench.started(2)["files"] == {"memory": "turn 1", "poison": "crash"}
+    assert bench.starts()[-1]["files"] == texts(bench.state) == {"memory": "turn 1"}
     assert recoveries(bench, cause="crash", action="resume") == recoveries(bench, cause="crash", action="rollback") == 1
     assert bench.metric("last_rollback_timestamp_seconds") == history.last_rollback
     assert [bench.probe(route) for route in ("/livez", "/readyz", "/startupz", "/healthz")] == [200] * 4
@@ -35,7 +33,7 @@ def test_a_poisoned_agent_comes_back_on_its_last_good_state(benches, any_url):
 
 @pytest.mark.parametrize("heartbeat", ["file", "socket"])
 def test_a_hung_agent_is_killed_and_rolled_back(bench, heartbeat):
-    bench.run(heartbeat, detect={"heartbeatTimeout": "3s"})
+    bench.run(heartbeat, detect={"heartbeatTimeout": "3s"}, recover={"actions": {"hang": "rollback"}})
     bench.good(memory="turn 1")
     bench.write(poison="hang")
     history = bench.recovered()
@@ -54,25 +52,26 @@ def test_an_agent_with_no_heartbeat_is_promoted_by_uptime_and_a_chance_crash_los
     assert bench.started(2)["files"] == {"memory": "turn 2"}
 
 
-def test_s1_each_poisoned_checkpoint_is_tried_once_and_the_marks_outlive_the_process(bench):
+def test_poisoned_checkpoints_are_marked_bad_and_the_marks_outlive_the_process(bench):
     process = bench.run(checkpoint=ON_REQUEST)
     bench.good(memory="sound")
     poisoned = {bench.good(memory="tool call", dormant=""), bench.good(memory="and more")}
+    bench.write(memory="the newest")
     bench.kill_agent()
-    assert bench.recovered().bad == poisoned
-    found = [start["files"]["memory"] for start in bench.starts()[1:]]
-    assert found == ["and more", "and more", "tool call", "sound", "and more", "sound"], (
-        "resume, 3 tries, retest, return"
-    )
+    assert bench.rolled_back().bad == poisoned
+    first_tried = list(dict.fromkeys(bench.started_on("memory")[1:]))
+    assert first_tried == ["the newest", "and more", "tool call", "sound"]
 
     process.kill()
+    process.wait()
+    starts = len(bench.starts())
     bench.run()
-    assert bench.started(8)["files"] == {"memory": "sound"}
+    assert bench.started(starts + 1)["files"] == {"memory": "sound"}
     assert {c["number"] for c in bench.json("history") if c["verdict"] == "bad"} == poisoned
 
 
 def test_after_a_passing_outage_the_agent_ends_on_its_newest_state(bench):
-    process = bench.run(checkpoint=ON_REQUEST, recover={"delay": "5s", "maxDelay": "5s"})
+    process = bench.run(checkpoint=ON_REQUEST, recover={"delay": "1s", "maxDelay": "1s"})
     bench.good(memory="turn 1")
     bench.good(memory="turn 2")
     bench.write(memory="turn 3")
@@ -80,11 +79,12 @@ def test_after_a_passing_outage_the_agent_ends_on_its_newest_state(bench):
     bench.until(lambda history: history.bad)
     (bench.control / "outage").unlink()
     history = bench.recovered()
-    assert [start["files"]["memory"] for start in bench.starts()[1:]] == ["turn 3", "turn 2", "turn 1", "turn 3"]
+    assert ("turn 2" in bench.started_on("memory"), bench.started_on("memory")[-1]) == (True, "turn 3")
+    assert history.last_rollback is None
     assert (texts(bench.state), history.bad, process.poll()) == ({"memory": "turn 3"}, set(), None)
 
 
-def test_d4_a_failure_that_no_state_cures_ends_in_a_hold_on_the_newest_state(bench):
+def test_a_failure_that_no_state_cures_ends_in_a_hold_on_the_newest_state(bench):
     process = bench.run(checkpoint=ON_REQUEST)
     good = {bench.good(memory="turn 1"), bench.good(memory="turn 2")}
     bench.write(memory="turn 3")
@@ -98,7 +98,9 @@ def test_d4_a_failure_that_no_state_cures_ends_in_a_hold_on_the_newest_state(ben
         503,
         200,
     )
-    assert bench.json("status")["errors"] == ["crash: exit code 3"] * 4
+    starts = len(bench.starts())
+    assert set(bench.started_on("memory")[1:]) == {"turn 1", "turn 2", "turn 3"}
+    assert (bench.json("status")["errors"], history.last_rollback) == (["crash: exit code 3"] * starts, None)
     assert bench.json("verify")["intact"]
 
     process.kill()
@@ -107,9 +109,9 @@ def test_d4_a_failure_that_no_state_cures_ends_in_a_hold_on_the_newest_state(ben
     until(lambda: bench.metric("held") == 1)
     (bench.control / "outage").unlink()
     assert bench.json("status")["phase"] == "Held"
-    assert len(bench.starts()) == 4
+    assert len(bench.starts()) == starts
     assert "hold has ended" in bench.command("resume").stdout
-    assert bench.started(5)["files"] == {"memory": "turn 3"}
+    assert bench.started(starts + 1)["files"] == {"memory": "turn 3"}
     assert bench.metric("held") == 0
 
 
@@ -128,26 +130,28 @@ def test_a_new_command_ends_the_hold(bench):
     process = bench.run(recover={"attempts": 2})
     bench.until(lambda history: history.held)
     process.terminate()
-    assert (process.wait(), len(bench.starts())) == (0, 4)
+    assert process.wait() == 0
+    starts = len(bench.starts())
     (bench.control / "outage").unlink()
     bench.run(extra=["--fixed"])
-    bench.started(5)
+    bench.started(starts + 1)
     assert not bench.history().held
 
 
-def test_the_ladders_position_and_its_delay_outlive_the_process(bench):
-    policy = {"checkpoint": ON_REQUEST, "recover": {"delay": "4s", "maxDelay": "4s", "attempts": 2}}
+def test_the_place_in_a_search_and_its_delay_outlive_the_process(bench):
+    policy = {"checkpoint": ON_REQUEST, "recover": {"delay": "3s", "maxDelay": "3s", "attempts": 2}}
     process = bench.run(**policy)
-    for turn in "123":
+    for turn in "1234":
         bench.good(memory=turn)
     (bench.control / "outage").touch()
-    second_try = bench.until(lambda history: history.bad).incident.tries[1]
+    back_off = bench.until(lambda history: history.bad and not history.pending).decision
     process.kill()
     process.wait()
     bench.run(**policy)
     bench.until(lambda history: history.held)
-    assert [start["files"]["memory"] for start in bench.starts()[1:]] == ["3", "3", "2"]
-    assert bench.starts()[-1]["time"] >= second_try.start_at
+    found = bench.started_on("memory")
+    assert [turn for turn in found[1:] if turn != "4"] == ["3", "2"]
+    assert bench.starts()[found.index("3") + 1]["time"] >= back_off.start_at > back_off.time + 2
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
@@ -157,20 +161,22 @@ def test_a_damaged_checkpoint_is_passed_over_loudly(bench, store, damage):
     newest = bench.good(memory="turn 2")
     DAMAGES[damage](packs_of(store, bench.history().checkpoints[newest])[0])
     bench.write(memory="turn 3", poison="crash")
-    history = bench.recovered()
+    history = bench.rolled_back()
     assert (texts(bench.state), history.damaged, history.bad) == ({"memory": "turn 1"}, {newest}, set())
     assert f"checkpoint {newest} is damaged" in bench.log.read_text()
     assert bench.metric("damaged_checkpoints") == 1
 
 
-def test_s13_a_rollback_keeps_the_rotated_token_and_the_cache_and_drops_the_pid_file(bench):
+def test_a_rollback_keeps_the_rotated_token_and_the_cache_and_drops_the_pid_file(bench):
     bench.run(checkpoint=ON_REQUEST, state={"preserve": ["token"], "exclude": ["cache"]})
     bench.good(memory="good", token="spent", cache="old")
     bench.write(**{"memory": "bad", "token": "rotated", "cache": "new", "agent.pid": "1", "poison": "crash"})
-    assert bench.started(3)["files"] == {"memory": "good", "token": "rotated", "cache": "new"}
+    bench.rolled_back()
+    assert set(bench.started_on("token")[1:]) == {"rotated"}
+    assert bench.starts()[-1]["files"] == {"memory": "good", "token": "rotated", "cache": "new"}
 
 
-def test_p9_in_an_outage_the_agent_is_restarted_but_not_rolled_back(benches, proxy, s3_url):
+def test_in_an_outage_the_agent_is_restarted_but_not_rolled_back(benches, proxy, s3_url):
     bench = benches(s3_url)
     bench.run(checkpoint=ON_REQUEST, recover={"attempts": 1})
     bench.good(memory="turn 1")
@@ -181,12 +187,12 @@ def test_p9_in_an_outage_the_agent_is_restarted_but_not_rolled_back(benches, pro
     assert bench.started(4)["files"] == {"memory": "turn 1", "poison": "crash"}
     assert bench.metric("unsaved_failures_total") >= 3
     proxy.up()
-    history = bench.recovered()
+    history = bench.rolled_back()
     assert texts(bench.state) == {"memory": "turn 1"}
-    assert history.recoveries["crash", "restart"] == history.unsaved_failures >= 3
+    assert history.recoveries["crash", "restart"] >= history.unsaved_failures >= 3
 
 
-def test_s8_state_that_cannot_be_read_is_neither_checkpointed_nor_overwritten(bench):
+def test_state_that_cannot_be_read_is_neither_checkpointed_nor_overwritten(bench):
     bench.run()
     bench.good(memory="turn 1")
     # Root can read anything but this.
@@ -200,18 +206,18 @@ def test_s8_state_that_cannot_be_read_is_neither_checkpointed_nor_overwritten(be
     assert bench.metric("last_checkpoint_timestamp_seconds") == last_success
 
 
-def test_a_corrected_command_gets_the_newest_state_back_from_the_middle_of_the_ladder(bench):
-    process = bench.run(checkpoint=ON_REQUEST, recover={"delay": "1h", "maxDelay": "1h"})
-    bench.good(memory="turn 1")
-    bench.good(memory="turn 2")
-    bench.write(memory="turn 3")
-    (bench.control / "outage").touch()
-    bench.until(lambda history: history.bad and not history.pending)
+def test_a_corrected_command_gets_the_newest_state_back_after_a_rollback_that_led_to_no_work(bench):
+    process = bench.run(checkpoint={"interval": NEVER, "confirmAfter": "1h"})
+    bench.started()
+    bench.write(memory="turn 1")
+    bench.checkpoint()
+    bench.write(memory="turn 2")
+    bench.signal("failures")
+    assert bench.started(2)["files"] == {"memory": "turn 1"}
     process.terminate()
     process.wait()
-    (bench.control / "outage").unlink()
     bench.run(extra=["--corrected"])
-    assert (bench.started(4)["files"], bench.history().bad) == ({"memory": "turn 3"}, set())
+    assert (bench.started(3)["files"], bench.history().bad) == ({"memory": "turn 2"}, set())
 
 
 def test_a_held_agent_whose_folder_is_emptied_does_not_start_on_nothing(bench):

@@ -21,7 +21,7 @@ def loop(bench, session):
         bench.signal("progress", session=session, action="search", result="nothing")
 
 
-def test_d11_one_of_20_conversations_loops_and_the_other_19_keep_every_turn(bench):
+def test_one_of_20_conversations_loops_and_the_other_19_keep_every_turn(bench):
     (bench.control / "drain").touch()
     bench.run(**POLICY)
     bench.good(**chats(1))
@@ -105,3 +105,21 @@ def test_a_session_that_fails_while_a_dependency_is_down_is_restarted_and_not_re
     server.status = 503
     loop(bench, "a")
     assert (bench.started(2)["notice"]["action"], texts(bench.state)) == ("restart", chats(2, "a"))
+
+
+def test_a_session_that_works_again_while_it_waits_for_its_rollback_is_not_rewound(bench):
+    # The first rollback is made at once, and the others wait for the back-off.
+    names = ["first", *range(8), "last"]
+    bench.run(**POLICY, recover={"delay": "4s", "maxDelay": "4s"})
+    bench.good(**chats(1, names))
+    bench.write(**chats(2, names))
+    bench.signal("failures", session="first")
+    bench.started(2)
+    for session in map(str, range(8)):
+        bench.signal("failures", session=session)
+    for session in map(str, range(8)):
+        bench.signal("progress", session=session, step="answering")
+        bench.signal("progress", session=session, idle=True)
+    bench.signal("failures", session="last")
+    assert bench.started(3)["notice"]["session"] == "last"
+    assert texts(bench.state) == chats(2, range(8)) | chats(1, ["first", "last"])

@@ -25,7 +25,8 @@ def test_the_sidecar_prunes_unasked_and_keeps_pins_and_what_a_rollback_needs(ben
     assert bench.json("verify")["intact"]
     assert len(list((store / "agent/packs").iterdir())) < history.newest
     bench.write(poison="crash")
-    assert bench.started(3)["files"] == {"memory": "turn 6"}
+    bench.rolled_back()
+    assert bench.starts()[-1]["files"] == {"memory": "turn 6"}
 
 
 def test_the_scrub_finds_damage_and_mends_it_beside_an_idle_agent(bench, store):
@@ -37,7 +38,7 @@ def test_the_scrub_finds_damage_and_mends_it_beside_an_idle_agent(bench, store):
     assert (texts(copy_of(store, 1, bench.folder / "copy")), history.damaged) == (texts(bench.state), set())
 
 
-def test_s8_nothing_is_pruned_while_checkpoints_fail(bench):
+def test_nothing_is_pruned_while_checkpoints_fail(bench):
     for turn in range(5):
         bench.write(memory=str(turn))
         bench.command("checkpoint")
@@ -74,7 +75,7 @@ def test_prune_by_hand_keeps_to_the_agents_own_policy(bench):
     ],
     ids=["upload", "commit", "repacked", "deleting"],
 )
-def test_p5_after_a_kill_nothing_needs_unlocking_and_every_checkpoint_restores(benches, proxy, s3_url, words, moment):
+def test_after_a_kill_nothing_needs_unlocking_and_every_checkpoint_restores(benches, proxy, s3_url, words, moment):
     bench = benches(s3_url)
     process = bench.run(checkpoint={"interval": NEVER, "confirmAfter": "100ms", "keep": FEW})
     socket = bench.started()["socket"]

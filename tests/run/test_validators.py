@@ -76,7 +76,7 @@ def test_a_crashed_agent_is_not_resumed_on_a_state_that_fails_a_validator(bench)
     assert (bench.recovered().recoveries, len(sql(bench, "SELECT * FROM account"))) == ({("crash", "rollback"): 1}, 500)
 
 
-def test_s14_a_zeroed_page_that_nothing_reads_is_never_good(bench):
+def test_a_zeroed_page_that_nothing_reads_is_never_good(bench):
     fill(bench)
     (bench.state / "fixture.db").write_bytes((bench.state / "ledger.db").read_bytes()[:5000])
     bench.run(checkpoint=ON_REQUEST)
@@ -91,7 +91,7 @@ def test_s14_a_zeroed_page_that_nothing_reads_is_never_good(bench):
     assert sql(bench, "PRAGMA quick_check") == [("ok",)]
 
 
-def test_s15_a_sharp_shrink_pins_the_good_checkpoint_before_it_and_alerts(bench):
+def test_a_sharp_shrink_pins_the_good_checkpoint_before_it_and_alerts(bench):
     bench.write(workspace="x" * 1_000_000)
     bench.run(checkpoint=ON_REQUEST)
     bench.started()
@@ -121,7 +121,7 @@ def test_a_validator_that_cannot_run_or_never_ends_is_reported_and_blocks_nothin
     assert (checks["status"], [each["name"] in checks["message"] for each in validators]) == (False, [True] * 3)
     assert bench.metric("unchecked_total") >= 1
     bench.write(poison="crash")
-    bench.recovered()
+    bench.rolled_back()
     assert texts(bench.state) == {"memory": "turn 1"}
 
 

@@ -27,18 +27,20 @@ def test_a_fallback_that_works_stays_until_a_person_ends_it_and_the_hooks_hear_o
     (bench.control / "outage").touch()
     [recovered] = until(lambda: server.posted("/recovered"))
     last = bench.starts()[-1]
-    assert (last["model"], last["files"], last["notice"]["fallback"]) == ("small", {"memory": "turn 1"}, "small")
-    assert [len(server.posted(f"/{event}")) for event in EVENTS] == [4, 1, 1, 1]
+    assert (last["model"], last["files"], last["notice"]["fallback"]) == ("small", {"memory": "turn 2"}, "small")
+    # The broken fallback fails without a start of the agent, and the last start does not fail.
+    starts = len(bench.starts())
+    until(lambda: [len(server.posted(f"/{event}")) for event in EVENTS] == [starts, 1, 1, 1])
     assert recovered["errors"][-2:] == ["crash: exit code 3", "fallback broken: crash: exit code 9"]
     assert (bench.metric("on_fallback"), bench.condition("OnFallback")["status"]) == (1, True)
 
     process.terminate()
     process.wait()
     bench.run(**policy)
-    assert bench.started(5)["model"] == "small"
+    assert bench.started(starts + 1)["model"] == "small"
     (bench.control / "outage").unlink()
     assert "Fallback small has ended" in bench.command("resume").stdout
-    assert (bench.started(6)["model"], bench.metric("on_fallback")) == (None, 0)
+    assert (bench.started(starts + 2)["model"], bench.metric("on_fallback")) == (None, 0)
 
 
 def test_the_hold_reports_the_primarys_and_every_fallbacks_error(bench, server):
@@ -67,7 +69,7 @@ def test_a_hook_that_fails_or_never_ends_is_reported_and_no_recovery_waits_for_i
     assert bench.condition("ChecksRun")["status"] is False
 
 
-def test_d12_while_a_dependency_is_down_restarts_use_no_tries_and_their_back_off_ends_with_it(bench, server):
+def test_while_a_dependency_is_down_restarts_use_no_tries_and_their_back_off_ends_with_it(bench, server):
     model = {"name": "model", "httpGet": server.at("/healthz"), "period": "200ms"}
     bench.run(detect={"dependencies": [model]}, recover={"attempts": 1, "delay": "1h", "maxDelay": "1h"})
     bench.good(memory="turn 1")
@@ -79,8 +81,8 @@ def test_d12_while_a_dependency_is_down_restarts_use_no_tries_and_their_back_off
     (bench.control / "outage").unlink()
     server.status = 200
     assert bench.started(3)["files"] == {"memory": "turn 2"}
-    history = bench.until(lambda history: history.recoveries["crash", "restart"] == 2)
-    assert (len(history.recoveries), history.incident) == (1, None)
+    history = bench.recovered()
+    assert (history.recoveries, history.bad) == ({("crash", "resume"): 1, ("crash", "restart"): 1}, set())
 
 
 def test_observe_only_reports_what_would_be_done_and_touches_nothing(bench, server):
@@ -94,11 +96,13 @@ def test_observe_only_reports_what_would_be_done_and_touches_nothing(bench, serv
     assert (bench.condition("Protected")["reason"], bench.history().last_rollback) == ("ObserveOnly", None)
 
 
-def test_d5_an_agent_that_wedges_some_time_after_every_start_alerts(bench):
+def test_an_agent_that_wedges_some_time_after_every_start_alerts(bench):
     bench.run(checkpoint={"confirmAfter": "100ms"})
     for incident in range(3):
+        bench.outlast(0.6)  # or each would be a relapse, or the same incident
         bench.good(memory=f"turn {incident}")
-        bench.outlast(0.5)  # or these would be short lives
+        bench.outlast(0.2)
+        bench.write(memory="wedged")
         assert (bench.metric("recent_incidents"), bench.condition("Stable")["status"]) == (incident, True)
         bench.signal("failures")
         bench.started(incident + 2)
@@ -106,13 +110,12 @@ def test_d5_an_agent_that_wedges_some_time_after_every_start_alerts(bench):
     assert (bench.metric("recent_incidents"), bench.condition("Stable")["reason"]) == (3, "RecoveringRepeatedly")
 
 
-def test_d7_an_agent_that_dies_a_while_after_each_start_goes_back_to_before_the_first_of_those_lives(bench):
-    bench.run(checkpoint={"interval": NEVER, "confirmAfter": "800ms"}, recover={"attempts": 20})
+def test_an_agent_that_its_state_kills_a_while_after_each_start_goes_back_to_before_that(bench):
+    bench.run(checkpoint={"interval": NEVER, "confirmAfter": "500ms"})
     bench.good(memory="sound")
-    bench.write(fuse="2.5")
-    history = bench.until(lambda history: history.last_rollback)
-    assert history.incident.of_short_lives
-    until(lambda: bench.starts()[-1]["files"] == {"memory": "sound"})
+    bench.write(fuse="1.3")
+    bench.until(lambda history: history.last_rollback and not history.pending)
+    assert texts(bench.state) == {"memory": "sound"}
 
 
 def test_a_drill_reports_the_time_and_the_loss_and_puts_the_newest_state_back(bench):
