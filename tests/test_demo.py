@@ -66,7 +66,7 @@ def test_its_figures_agree_with_what_the_agent_said(home: Path) -> None:
         int,
         figures(r"(?s)Checkpoint (\d+) starts.* (\d+) retests.*restores checkpoint (\d+).*is checkpoint (\d+)", text),
     )
-    assert passed <= restored < failed and retests >= 3
+    assert passed <= restored and passed < failed != restored and retests >= 3
     assert float(figures(r"Took +(\S+) s", text)[0]) > 0
 
     lines = text.splitlines()

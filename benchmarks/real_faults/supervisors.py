@@ -98,7 +98,7 @@ class Oracle(PlainRestarts):
         if any(event.get("by_poison") and event["time"] > self._began for event in events):
             self._drop_poison()
         begins, ends = (events[0]["time"] + moment for moment in self._case.outage)
-        return ends if begins <= now < ends else now
+        return ends if self._case.calls_at_start and begins <= now < ends else now
 
     def _drop_poison(self) -> None:
         path = self._folder / agent.MEMORY
