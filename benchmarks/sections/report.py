@@ -10,7 +10,7 @@ from benchmarks.long_journal import UnsyncedFolderStore
 from benchmarks.report import Report, Sample, Table, duration, medians, outcome, size
 from benchmarks.setting import Setting
 from benchmarks.tools.ours import AGENT, ROLLBACKD, open_rollbackd
-from rollbackd.journal.records import Checkpoint, Closed, Decision, Failure, Good, Restore
+from rollbackd.journal.records import Checkpoint, Closed, Decision, Failure, Good, RecoveryState, Restore
 from rollbackd.journal.writer import Journal
 from rollbackd.store.agents import AgentStore
 from tests.story.browser import CHROMIUM, chromium
@@ -55,8 +55,9 @@ def _lengthen(store: Path) -> None:
 def _recover(journal: Journal, failed: Checkpoint) -> None:
     at, good = failed.time, failed.number - 5
     fields = {"detail": "no heartbeat for 30s", "revision": failed.revision, "checkpoint": failed.number}
-    journal.append(Failure(time=at, cause="hang", onset=at - 30, **fields))
-    journal.append(Decision(time=at, action="rollback", cause="hang", checkpoint=good, rung=1, reason="it is good"))
+    because, state = "recover.actions.hang is rollback", RecoveryState(stage="rolled_back", older=good, failures=1)
+    journal.append(Failure(time=at, cause="hang", onset=at - 30, evidence="accusation", because=because, **fields))
+    journal.append(Decision(time=at, action="rollback", cause="hang", checkpoint=good, reason=because, state=state))
     journal.append(Restore(time=at, checkpoint=good))
     journal.append(Closed(time=at + 1, confirmed=True, reason="the agent works again"))
 

@@ -1,22 +1,36 @@
-"""Makes histories step by step, with the real capture, ladder and restore but no agent."""
+"""Makes histories step by step, with the real capture, lifecycle and restore but no agent."""
 
 import json
 import time
 
 from rich.cells import cell_len
+from typer.testing import CliRunner
 
 from rollbackd.checkpoint.prune import prune
-from rollbackd.journal.records import Failure, Good, Intent, Outcome
+from rollbackd.cli.commands import app
+from rollbackd.journal.records import Closed, Failure, Good, Intent, Outcome, Worked
 from rollbackd.journal.texts import put_text
 from rollbackd.policy.load import parse_policy
 from rollbackd.protocol.calls import RestoreCall
 from rollbackd.recovery import manual
-from rollbackd.recovery.decide import retest
+from rollbackd.recovery.evidence import Timers, with_error
+from rollbackd.recovery.lifecycle import Rules, Running, next_step
 from rollbackd.recovery.sessions import decide_session, tries_so_far
 from rollbackd.recovery.steps import Recovery
 from tests.parts.bench import rollbackd
 from tests.parts.files import write
 from tests.parts.keeper import checkpoints_of
+
+EVIDENCE = {
+    "violation": {"evidence": "accusation", "because": "the agent reported a failure"},
+    "alert": {"evidence": "proof", "because": "an alert that triggers rollbacks is firing"},
+}
+
+
+class NoWaiting(Timers):
+    """A trial is due after three failures, however quickly they come."""
+
+    blip = span = 0
 
 
 class Script:
@@ -26,6 +40,7 @@ class Script:
         self.checkpoints = checkpoints_of(root, url)
         self.journal, self.history = self.checkpoints.journal, self.checkpoints.journal.history
         self.recovery = Recovery(self.checkpoints, self.policy)
+        self.recovery.rules = Rules(self.policy.recover, NoWaiting(self.policy.checkpoint.confirm_after))
 
     def save(self, label=None, **files):
         write(self.root, files)
@@ -37,16 +52,25 @@ class Script:
 
     def failure(self, cause="violation", detail="it broke", **fields):
         fields = {"onset": time.time(), "revision": "revision", "fallback": self.history.fallback} | fields
-        return Failure(cause=cause, detail=detail, **fields)
+        return Failure(cause=cause, detail=detail, **EVIDENCE.get(cause, {}) | fields)
 
-    def fail(self, *what, carry_out=True, **fields):
-        """Returns the failed state."""
-        failure = self.failure(*what, **fields)
-        saved = self.recovery.save_failure(failure, None)
+    def fail(self, *what, carry_out=True, stderr="", **fields):
+        """Returns the failed state. By default the agent reports the failure, which takes it one step back."""
+        failure = with_error(self.failure(*what, **fields), stderr)
+        saved = self.recovery.save_failed_state(failure, None).number
+        self.recovery.record(failure.model_copy(update={"checkpoint": saved}))
         self.recovery.decide(failure.cause)
         if carry_out:
             self.carry_out()
         return saved
+
+    def crash_until(self, stage, **fields):
+        """Returns the last failed state."""
+        for _ in range(30):
+            saved = self.fail("crash", "exit code 1", **fields)
+            if self.history.incident.state.stage == stage:
+                return saved
+        raise AssertionError(f"the incident does not reach {stage}")
 
     def fail_session(self, session):
         failure = self.failure("loop", session=session, checkpoint=self.checkpoints.save("failed").number)
@@ -64,12 +88,19 @@ class Script:
         self.journal.flush()
 
     def works(self):
-        if retest(self.history, self.policy.recover, time.time()):
-            self.recovery.retest()
-            self.carry_out()
-        else:
-            self.recovery.confirm()
+        if self.history.incident:
+            self.journal.append(Worked())
+        self.stays_up(worked=True)
+
+    def stays_up(self, worked=False):
+        run = Running(uptime=100, up_for=100, worked=worked, confirmed=True)
+        step = next_step(self.history, self.recovery.rules, run, time.time()) if self.history.incident else None
+        if isinstance(step, Closed) or not self.history.incident:
+            self.recovery.close(step)
             self.journal.flush()
+        elif step:
+            self.recovery.move_on(step)
+            self.carry_out()
 
     def restore(self, number):
         manual.restore(self.recovery, number, RestoreCall(checkpoint=str(number)))
@@ -86,14 +117,20 @@ class Script:
     def command(self, *args, code=0, **options):
         return rollbackd(*args, "--store", self.url, code=code, **options)
 
-    def explain(self, *args, **options):
+    def output(self, *args):
+        """Runs a command that succeeds in this process, which is much quicker than starting another."""
+        result = CliRunner().invoke(app, [*map(str, args), "--store", str(self.url)], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    def explain(self, *args):
         """The screen with its lines joined, once they are known to fit."""
-        text = self.command("explain", *args, **options).stdout
+        text = self.output("explain", *args)
         assert_one_screen(text)
         return " ".join(text.split())
 
     def story(self, *args):
-        return json.loads(self.command("explain", "--json", *args).stdout)
+        return json.loads(self.output("explain", "--json", *args))
 
     def report(self, **options):
         self.command("report", "--output", path := self.root.parent / "report.html", "--force", **options)

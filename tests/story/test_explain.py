@@ -3,7 +3,7 @@
 import json
 import time
 
-from rollbackd.journal.records import Closed, Decision, Reused, Revision, Unreverted
+from rollbackd.journal.records import Closed, Decision, RecoveryState, Reused, Revision, Unreverted
 from rollbackd.journal.texts import put_text
 from tests.parts.files import texts
 from tests.parts.keeper import packs_of
@@ -17,7 +17,7 @@ def test_a_rollback_with_its_evidence_changes_loss_and_effects(script):
     script.effect("refund:3", done=False)
     script.save(**{"notes.txt": "one\npoison\n"})
     stacks = put_text(script.journal.store, b"Thread 1\n  agent.py:7 in \x1b[2Jwait")
-    script.fail("hang", "no heartbeat for 30s", step="search", stacks=stacks)
+    script.fail("violation", "it reported: no plan", step="search", stacks=stacks, stderr="KeyError: 'plan'")
     script.effect("refund:4")
     script.journal.append(Reused(key="refund:2"))
     script.works()
@@ -30,7 +30,9 @@ def test_a_rollback_with_its_evidence_changes_loss_and_effects(script):
         ("refund:3", "doubt", False),
     ]
     for part in (
-        "hang: no heartbeat for 30s",
+        "violation: it reported: no plan",
+        "Error KeyError: 'plan'",
+        "Evidence rolled back because the agent reported a failure",
         "at step “search”",
         "1. roll back to 1: worked",
         "~ notes.txt",
@@ -39,7 +41,7 @@ def test_a_rollback_with_its_evidence_changes_loss_and_effects(script):
         assert part in screen
     assert "refund:3: in doubt refund:2: done, reused since" in screen
     assert f"'explain {story['id']} --stacks'" in screen
-    assert script.command("explain", "--stacks").stdout == "Thread 1\n  agent.py:7 in \\x1b[2Jwait\n"
+    assert script.output("explain", "--stacks") == "Thread 1\n  agent.py:7 in \\x1b[2Jwait\n"
 
 
 def test_an_open_incident_before_and_after_its_restore(script):
@@ -49,8 +51,10 @@ def test_an_open_incident_before_and_after_its_restore(script):
     story = script.story()
     assert (story["outcome"], tries(story), story["restored"]) == ("open", [("rollback", 1, "pending")], None)
     assert story["undo"]["commands"] == [] and story["difference"]["diff"]["files"][0]["path"] == "a"
+    assert story["evidence"] == "to be rolled back because the agent reported a failure"
     script.carry_out()
-    assert "roll back to 1: not confirmed Outcome open" in script.explain()
+    screen = script.explain()
+    assert "roll back to 1: not confirmed" in screen and "Outcome open" in screen
 
 
 def test_a_resume_that_works_loses_nothing(script):
@@ -59,51 +63,36 @@ def test_a_resume_that_works_loses_nothing(script):
     script.fail("crash")
     script.works()
     assert tries(script.story()) == [("resume", None, "worked")]
-    assert "Lost nothing Effects none left behind Undo There is nothing to undo." in script.explain()
+    screen = script.explain()
+    assert "Evidence not rolled back: nothing shows yet that its state is to blame" in screen
+    assert "Lost nothing Effects none left behind Undo There is nothing to undo." in screen
 
 
-def deeper_try(script):
-    for turn in "12":
-        script.good(f"turn {turn}", a=turn)
+def test_a_deeper_rollback_gives_the_evidence_for_the_first_too(script):
+    script.good(a="1")
+    script.good(a="2")
     script.save(a="3")
-    failed = script.fail("hang")
-    script.fail("hang")
-    script.effect("made in the try")
-    script.save(a="1 and more")
-    script.works()
-    return failed
-
-
-def test_a_retest_that_works_keeps_everything_but_what_the_tries_did(script):
-    failed = deeper_try(script)
-    script.works()
+    newest = script.fail("alert", "ErrorRate is firing", key="a")
+    script.fail("alert", "ErrorRate is firing", key="b")
     story = script.story()
-    assert tries(story) == [("rollback", 2, "failed"), ("rollback", 1, "worked"), ("retest", failed, "worked")]
-    assert (story["restored"], story["loss"], story["undo"]["commands"]) == (None, None, [])
-    assert [effect["key"] for effect in story["effects"]] == ["made in the try"]
-    assert "the cause lay elsewhere" in script.explain()
+    assert story["evidence"] == (
+        "rolled back because an alert that triggers rollbacks is firing, and checkpoint 2 has the same fault"
+    )
+    assert story["undo"]["commands"][0][2] == str(newest)
 
 
-def test_a_retest_that_fails_returns_and_counts_the_loss_from_the_try_that_worked(script):
-    failed = deeper_try(script)
-    worked = script.history.incident.worked[0]
-    script.fail("hang")
-    script.works()
-    story = script.story()
-    assert tries(story)[2:] == [("retest", failed, "failed"), ("return", worked, "worked")]
-    assert (story["earlier"]["number"], story["restored"]["number"], story["effects"]) == (1, worked, [])
-    assert story["loss"] > 0 and story["undo"]["commands"][0][:3] == ["rollbackd", "restore", str(failed)]
-
-
-def test_a_fallback_is_ended_by_resume(scripts):
+def test_a_fallback_runs_on_the_newest_state_and_is_ended_by_resume(scripts):
     script = scripts(attempts=1, fallbacks=[{"name": "small", "env": {"MODEL": "small"}}])
     script.good(a="1")
     script.save(a="2")
     script.fail()
     script.fail()
+    script.fail()
     script.works()
-    assert "2. fallback small on 1: worked" in script.explain()
-    assert [command[1] for command in script.story()["undo"]["commands"]] == ["restore", "resume"]
+    screen = script.explain()
+    assert "3. fallback small on the same state: worked" in screen and "Lost nothing" in screen
+    assert "not rolled back: 1 older state did not cure it" in screen
+    assert [command[1] for command in script.story()["undo"]["commands"]] == ["resume"]
 
 
 def test_a_long_hold_fits_one_screen_and_ends_with_a_restore_by_hand(scripts):
@@ -111,20 +100,29 @@ def test_a_long_hold_fits_one_screen_and_ends_with_a_restore_by_hand(scripts):
     script.good("one", a="1")
     script.good("two", a="2")
     script.save(**{f"file{n}": "x\n" * 100 for n in range(60)})
+    script.crash_until("held")
     for _ in range(12):
-        script.fail()
-        if script.history.held:
-            script.recovery.starting()
-    script.fail()
+        script.recovery.starting()
+        script.fail("crash")
     story, screen = script.story(), script.explain()
-    assert (story["outcome"], story["restored"], len(story["tries"])) == ("held", None, 13)
-    assert tries(story)[2] == ("hold", story["failed"]["number"], "failed") and tries(story)[-1][2] == "held"
-    assert "… 8 more" in screen and "rollbackd resume" in screen and "shows more" in screen
-    assert "7. hold: failed" in script.command("explain", "--full").stdout
+    assert (story["outcome"], story["restored"], story["loss"]) == ("held", None, None)
+    assert story["evidence"] == "not rolled back: 2 older states did not cure it"
+    assert [made for made in tries(story) if made[0] == "trial"] == [("trial", 2, "failed"), ("trial", 1, "failed")]
+    assert tries(story)[-1] == ("hold", None, "held")
+    assert "hold: failed 12 times" in screen and "rollbackd resume" in screen and "shows more" in screen
+    assert script.output("explain", "--full").count("hold: failed") == 12
 
     script.restore(1)
-    held, by_hand = json.loads(script.command("explain", "--list", "--json").stdout)
+    held, by_hand = json.loads(script.output("explain", "--list", "--json"))
     assert held["ending"] == f"overtaken by a restore by hand, incident {by_hand['id']}"
+
+
+def test_of_many_trials_the_screen_has_the_first_and_the_last(script):
+    for turn in "12345":
+        script.good(a=turn)
+    script.crash_until("held")
+    assert "more; --full shows them" in script.explain()
+    assert script.output("explain", "--full").count("chosen at") == len(script.story()["tries"])
 
 
 def test_an_alert_moves_the_onset_back(script):
@@ -143,6 +141,7 @@ def test_a_revert_that_is_given_up_and_one_that_is_made(script):
     script.fail()
     back = {"action": "revert", "cause": "violation", "checkpoint": 1, "reason": "the upgrade is new"}
     back["back_to"] = Revision(revision="old", template="web-6d4f")
+    back["state"] = RecoveryState(stage="reverted", older=1)
     script.journal.append(script.failure(checkpoint=script.history.head))
     script.journal.append(Decision(**back))
     script.journal.append(Unreverted(reason="another rollout came first"))
@@ -160,7 +159,7 @@ def test_each_session_has_an_incident_of_its_own(script):
     script.fail_session("a")
     script.fail_session("b")
     script.journal.append(Closed(confirmed=True, reason="works", session="a"))
-    a, b = json.loads(script.command("explain", "--list", "--json").stdout)
+    a, b = json.loads(script.output("explain", "--list", "--json"))
     assert [(s["signal"]["session"], s["outcome"]) for s in (a, b)] == [("a", "recovered"), ("b", "open")]
     assert [file["path"] for file in script.story(a["id"])["difference"]["diff"]["files"]] == ["chats/a.txt"]
     assert "loop in session “b”" in script.explain()
@@ -171,7 +170,7 @@ def test_failures_that_are_not_acted_on_are_told_together(script):
     for _ in range(3):
         script.journal.append(script.failure("crash", spared="excused", note="dependency model is down"))
     script.journal.append(script.failure("loop", spared="observed", note="recover.observeOnly is set"))
-    _, excused, observed = script.command("explain", "--list").stdout.splitlines()
+    _, excused, observed = script.output("explain", "--list").splitlines()
     assert "excused" in excused and "crash, 3 times" in excused and "observed" in observed
     assert "not rolled back: dependency model is down" in script.explain(excused.split()[0])
     assert "not rolled back: recover.observeOnly is set" in script.explain()
@@ -228,10 +227,12 @@ def test_pruned_checkpoints_are_still_told_but_cannot_be_restored(script):
 
 def test_a_failure_whose_state_could_not_be_saved(script):
     script.good(a="1")
-    script.recovery.save_failure(script.failure("crash"), "the store is down")
+    script.recovery.save_failed_state(script.failure("crash"), "the store is down")
+    script.journal.flush()
     script.works()
     screen = script.explain()
     assert "no state could be saved" in screen and "works again, on the state that it had" in screen
+    assert "not rolled back: its state could not be saved first" in screen
 
 
 def test_an_agents_text_stays_text_and_within_the_screen(script):
@@ -239,23 +240,24 @@ def test_an_agents_text_stays_text_and_within_the_screen(script):
     script.good(text, a="1")
     script.effect(text)
     script.save(**{"\x1b[2J" + "漢" * 60: text})
-    script.fail(detail=text, step=text)
+    script.fail(detail=text, step=text, stderr=f"ValueError: {text}")
     assert script.explain().count("\\x1b]0;title\\x07\\r\\u202e") >= 4
     for flag in ("--full", "--list"):
-        assert script.command("explain", flag).stdout.replace("\n", "").isprintable()
+        assert script.output("explain", flag).replace("\n", "").isprintable()
 
 
 def test_an_effects_key_that_begins_with_a_line_of_spaces(script):
     script.good(a="1")
     script.effect(" " * 100 + "refund:1")
+    script.save(a="2")
     script.fail()
-    assert "refund:1: done" in script.command("explain", "--full").stdout
+    assert "refund:1: done" in script.output("explain", "--full")
 
 
 def test_no_incident_and_mistakes(script):
     script.good(a="1")
     assert "has had no failure" in script.explain() and script.story() is None
-    assert script.command("explain", "--list", "--json").stdout == "[]\n"
+    assert script.output("explain", "--list", "--json") == "[]\n"
     script.fail()
     for wrong in (1, 10**15):
         assert "--list" in script.command("explain", wrong, code=1).stderr

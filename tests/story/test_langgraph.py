@@ -20,6 +20,6 @@ def test_the_examples_poisoning_is_explained_by_the_tool_call_that_has_no_result
     assert_one_screen(screen)
     told = " ".join(screen.split())
     assert "! tool call with no result: look_up(" in told and call["id"] in told
-    assert "1. resume on the same state: failed" in told and "2. roll back to 1: worked" in told
+    assert "restart on the same state: failed" in told and "Evidence rolled back because checkpoint 1 " in told
     page = rollbackd("report", "--config", "policy.yaml", "--output", "-", cwd=tmp_path).stdout
     assert "Tool call with no result" in page and call["id"] in page

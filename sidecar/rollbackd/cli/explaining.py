@@ -97,11 +97,13 @@ def _read_whole(target: Target) -> "WholeJournal":
 def _list(target: Target, as_json: bool) -> None:
     from rollbackd.views.incidents.screen import list_lines
 
-    stories = (whole := _read_whole(target)).stories()
+    whole = _read_whole(target)
     if as_json:
-        print(json.dumps([story.model_dump(mode="json") for story in stories]))
+        print(json.dumps([story.model_dump(mode="json") for story in whole.stories()]))
+    elif whole.chronicle.episodes:
+        print("\n".join(list_lines(*whole.folded_stories())))
     else:
-        print("\n".join(list_lines(stories)) if stories else NOTHING.format(target.name))
+        print(NOTHING.format(target.name))
     whole.journal.require_whole()
 
 

@@ -1,6 +1,7 @@
 """The checkpoints that an incident names, whether they are still kept or only their records are left. No I/O."""
 
 from dataclasses import dataclass
+from itertools import takewhile
 
 from rollbackd.journal.catalogue import Catalogue
 from rollbackd.journal.history import History
@@ -38,15 +39,20 @@ class Past:
             else "kept",
         )
 
-    def loss(self, newest: int, number: int, until: float) -> float | None:
-        """What going from `newest` to that checkpoint discards, which need not be its ancestor."""
-        if (fork := _fork(self.recorded, newest, number)) is not None:
-            return Catalogue(self.recorded).loss(newest, fork, until)
-        # Pruning keeps the loss along one line of descent, but may move the point at which two part.
-        if _fork(self.history.checkpoints, newest, number) == number:
-            return self.history.loss(newest, number, until)
-        self.lacking = True
-        return None
+    def loss(self, newest: int, number: int) -> float | None:
+        """The seconds of work that going from `newest` to that checkpoint discards. It need not be an ancestor."""
+        checkpoints = self.recorded
+        if (fork := _fork(checkpoints, newest, number)) is None:
+            # Pruning keeps the loss along one line of descent, but may move the point at which two part.
+            checkpoints, fork, self.lacking = self.history.checkpoints, number, True
+            if _fork(checkpoints, newest, number) != number:
+                return None
+        line = takewhile(lambda checkpoint: checkpoint.number >= fork, Catalogue(checkpoints).lineage(newest))
+        return Catalogue({checkpoint.number: checkpoint for checkpoint in line}).work_lost(newest, fork)
+
+    def descends(self, number: int, ancestor: int) -> bool:
+        """A checkpoint descends from itself too."""
+        return _fork(self.recorded, number, ancestor) == ancestor
 
 
 def _fork(checkpoints: dict[int, Checkpoint], one: int, other: int) -> int | None:

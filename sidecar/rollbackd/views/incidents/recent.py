@@ -53,6 +53,8 @@ def _latest(chronicle: Chronicle, history: History) -> Episode | None:
 def _is_whole(episode: Episode, chronicle: Chronicle, oldest: Slot, history: History) -> bool:
     """Whether no earlier record can belong to it."""
     first = episode.first
+    if isinstance(first, Failure) and first.reopens:
+        return False
     if episode.kind == "incident":
         earlier = (other for other in chronicle.episodes.values() if other.id < episode.id)
         return first.time in history.incident_times or any(other.kind in ("incident", "manual") for other in earlier)

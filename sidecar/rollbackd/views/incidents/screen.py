@@ -1,7 +1,7 @@
 """An incident, or a list of them, as lines of 80 columns."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 
@@ -9,13 +9,13 @@ from rollbackd.protocol.signals import printable
 from rollbackd.views.diff import diff_lines
 from rollbackd.views.incidents import words
 from rollbackd.views.incidents.differences import Difference
-from rollbackd.views.incidents.story import Story, Try
+from rollbackd.views.incidents.story import Story
 from rollbackd.views.incidents.undo import Undo
 
 WIDTH, HEIGHT = 80, 32
 MARGIN = 9
 ROOM = WIDTH - MARGIN
-FIRST_TRIES, LAST_TRIES, EFFECTS, LEAST_DIFF = 2, 3, 3, 5
+FIRST_TRIES, LAST_TRIES, EFFECTS, LEAST_DIFF = 2, 4, 3, 5
 
 Row = tuple[str, list[str]]
 
@@ -28,10 +28,12 @@ def story_lines(story: Story, difference: Difference, undo: Undo, full: bool) ->
     above: list[Row] = [
         *_signal(story, most),
         ("Tries", [] if story.kind == "manual" else _tries(story, full)),
-        ("Outcome", _wrap(f"{words.outcome(story)}: {words.ending(story)}", ROOM, most)),
+        ("Evidence", _wrap(story.evidence, ROOM, most and 3) if story.evidence else []),
+        ("Outcome", _wrap(f"{words.outcome(story)}: {story.ending}", ROOM, most)),
     ]
     below: list[Row] = [
-        ("Lost", [words.loss(story)]),
+        ("Lost", [words.loss(story), *(line for text in words.set_aside(story) for line in _wrap(text, ROOM, most))]),
+        ("Trials", _wrap(words.repeated(story), ROOM) if story.repeated else []),
         ("Effects", _effects(story, full)),
         ("Undo", [line for note in undo.notes for line in _wrap(note, ROOM)] or ["with this command:"]),
     ]
@@ -42,11 +44,14 @@ def story_lines(story: Story, difference: Difference, undo: Undo, full: bool) ->
     return [*heading, "", *labelled, *commands]
 
 
-def list_lines(stories: Sequence[Story]) -> Iterator[str]:
+def list_lines(stories: Sequence[Story], folded: Mapping[int, int]) -> Iterator[str]:
+    """`folded` has the number of incidents that are left out before a story, by its ID."""
     width = max(2, len(str(stories[-1].id)))
     room = WIDTH - width - 46
     yield f"{'ID':>{width}}  {'TIME':<19}  {'OUTCOME':<9}  {'LOST':>6}  {'TRY':>3} WHAT"
     for story in stories:
+        if count := folded.get(story.id):
+            yield f"{'…':>{width}}  {words.left_out(count)}; --json lists them"
         what = words.title(story) + (f": {story.signal.detail}" if story.signal else "")
         figures = f"{words.lost(story):>6}  {len(story.tries):>3}"
         yield f"{story.id:>{width}}  {words.local(story.time)}  {story.outcome:<9}  {figures} {_cut(what, room - 1)}"
@@ -69,24 +74,30 @@ def _signal(story: Story, most: int | None) -> list[Row]:
         return [("Asked", _wrap(words.request(story), ROOM, most))]
     step = f"at step “{signal.step}”" if signal.step else "the agent named no step"
     stacks = f"'explain {story.id} --stacks' shows its stacks" if signal.stacks else "no stacks are stored"
-    evidence = [*_wrap(f"{signal.cause}: {signal.detail}", ROOM, most), *_wrap(f"{step}; {stacks}", ROOM, most)]
-    return [("Signal", evidence), ("Onset", [words.onset(story)])]
+    lines = [*_wrap(f"{signal.cause}: {signal.detail}", ROOM, most), *_wrap(f"{step}; {stacks}", ROOM, most)]
+    return [
+        ("Signal", lines),
+        ("Error", _wrap(signal.error, ROOM, most) if signal.error else []),
+        ("Onset", [words.onset(story)]),
+    ]
 
 
 def _tries(story: Story, full: bool) -> list[str]:
-    def lines(number: int, made: Try) -> list[str]:
-        text = f"{number}. {words.action(made)}: {words.result(made)}"
-        text += f" ({evidence})" if (evidence := words.evidence(made)) else ""
-        if full:
-            return [
-                *_wrap(text, ROOM),
-                *_wrap(f"   chosen at {words.local(made.time, story.time)}: {made.reason}", ROOM),
-            ]
-        return _wrap(text, ROOM, 2 if number == len(story.tries) else 1)
+    def lines(run: words.Run, most: int | None) -> list[str]:
+        detail = words.detail(run.tries[-1])
+        return _wrap(f"{run.numbers}. {run.action}: {run.result}" + (f" ({detail})" if detail else ""), ROOM, most)
 
-    shown = [lines(number, made) for number, made in enumerate(story.tries, 1)]
-    if not full and (skipped := len(shown) - FIRST_TRIES - LAST_TRIES) > 1:
-        shown[FIRST_TRIES:-LAST_TRIES] = [[f"… {skipped:,} more; --full shows them"]]
+    if full:
+        shown = [
+            lines(words.Run(number, (made,)), None)
+            + _wrap(f"   chosen at {words.local(made.time, story.time)}: {made.reason}", ROOM)
+            for number, made in enumerate(story.tries, 1)
+        ]
+    else:
+        runs = words.runs(story.tries)
+        shown = [lines(run, 2 if run is runs[-1] else 1) for run in runs]
+        if len(skipped := runs[FIRST_TRIES:-LAST_TRIES]) > 1:
+            shown[FIRST_TRIES:-LAST_TRIES] = [[f"… {sum(len(run.tries) for run in skipped):,} more; --full shows them"]]
     return [line for each in shown for line in each]
 
 

@@ -35,6 +35,7 @@ def tries_of(episode: Episode, history: History) -> tuple[Try, ...]:
             Try(
                 time=moment(decision.time),
                 action=decision.action,
+                stage=decision.state.stage if decision.state else None,
                 checkpoint=decision.checkpoint,
                 restored=restore.checkpoint if restore else None,
                 replaced=episode.replaced[restore.time] if restore else None,
@@ -64,6 +65,8 @@ def _result(
             return "dropped", closed.reason if closed else "", None
     if history.pending == decision and decision.action != "hold":
         return "pending", "", None
+    if decision.action == "trial" and then and then.state and then.state.passed == decision.checkpoint:
+        return "passed", "it did work" if then.state.passed_by_work else "it stayed up", then.time
     failures = [record for record in after if isinstance(record, Failure)]
     if failure := next((each for each in failures if not each.spared), failures[0] if failures else None):
         note = f" ({failure.spared}: {failure.note})" if failure.spared else ""
@@ -72,6 +75,8 @@ def _result(
             return "failed", describe_failure(shown) + note, failure.time
     if closed and closed.confirmed:
         return "worked", "", closed.time
-    if then and then.action == "retest" and then.rung is None:
+    if then and then.action == "retest" and not then.state and then.rung is None:  # format 1 retests after a success
         return "worked", "", then.time
+    if decision.action == "trial" and then:
+        return "unconfirmed", then.reason, None
     return "held" if decision.action == "hold" else "unconfirmed", "", None

@@ -1,17 +1,22 @@
 """The sentences that the terminal and the page share. They hold the agent's text as it is."""
 
+from collections.abc import Sequence
 from datetime import datetime
+from itertools import groupby
+from typing import NamedTuple
 
 from rollbackd.policy.duration import format_duration
 from rollbackd.protocol.effects import EffectInfo
 from rollbackd.views.diff.terminal import counted
+from rollbackd.views.events import runs_of
 from rollbackd.views.incidents.story import LeftEffect, State, Story, Try
 
 _ACTIONS = {
     "resume": "resume on the same state",
     "restart": "restart on the same state",
+    "trial": "try {}",
     "rollback": "roll back to {}",
-    "retest": "retest the failed state, {}",
+    "retest": "return to the newest state, {}",
     "return": "return to {}",
 }
 _RESULTS = {
@@ -21,6 +26,38 @@ _RESULTS = {
     "damaged": "damaged, so passed over",
 }
 _EFFECTS = {"doubt": "in doubt", "released": "not made"}
+
+
+class Run(NamedTuple):
+    """One try, or several in a row that failed on the same state."""
+
+    first: int
+    """Its number, from 1."""
+    tries: tuple[Try, ...]
+
+    @property
+    def numbers(self) -> str:
+        return f"{self.first}-{self.first + len(self.tries) - 1}" if self.tries[1:] else str(self.first)
+
+    @property
+    def action(self) -> str:
+        return action(self.tries[-1] if self.tries[0].action == "resume" else self.tries[0])
+
+    @property
+    def result(self) -> str:
+        return f"failed {len(self.tries):,} times" if self.tries[1:] else result(self.tries[0])
+
+
+def runs(tries: Sequence[Try]) -> list[Run]:
+    """So that the restarts of a long outage take one line."""
+    starts, start = [], 0
+    for at, made in enumerate(tries):
+        before = tries[start]
+        alike = made.stage == before.stage and (made.stage or made.action == before.action)
+        moved = made.checkpoint or made.fallback or before.action in ("trial", "rollback")
+        start = start if alike and not moved and made.result == before.result == "failed" else at
+        starts.append(start)
+    return [Run(start + 1, tuple(tries[start : start + len(list(run))])) for start, run in groupby(starts)]
 
 
 def local(time: datetime, day: datetime | None = None) -> str:
@@ -36,6 +73,7 @@ def title(story: Story) -> str:
         return f"restore of {part}checkpoint {made.checkpoint} by hand"
     words = f"{signal.cause} in session “{signal.session}”" if signal.session else signal.cause
     words += f" of fallback {signal.fallback}" if signal.fallback else ""
+    words += f", {signal.repeats + 1:,} in a row" if signal.repeats else ""
     return words + (f", {story.failures:,} times" if story.failures > 1 and not story.tries else "")
 
 
@@ -43,10 +81,6 @@ def outcome(story: Story) -> str:
     if story.outcome == "recovered" and story.ended:
         return f"recovered in {format_duration(max(0, (story.ended - story.time).total_seconds()))}"
     return story.outcome
-
-
-def ending(story: Story) -> str:
-    return f"{story.ending}: {story.signal.note}" if story.signal and story.signal.note else story.ending
 
 
 def request(story: Story) -> str:
@@ -70,6 +104,8 @@ def action(made: Try) -> str:
         return f"fallback {made.fallback} on {made.checkpoint or 'the same state'}"
     if made.action == "revert":
         return f"revert to {made.template} and {made.checkpoint}"
+    if made.stage == "retesting" or (made.action == "retest" and not made.stage):
+        return "retest the newest state" + (f", {made.checkpoint}" if made.checkpoint else "")
     return _ACTIONS[made.action].format(made.checkpoint)
 
 
@@ -78,7 +114,7 @@ def result(made: Try) -> str:
     return f"{words} after {format_duration(made.seconds)}" if made.result == "failed" and made.seconds else words
 
 
-def evidence(made: Try) -> str:
+def detail(made: Try) -> str:
     return made.detail or (made.reason if made.result == "held" else "")
 
 
@@ -97,7 +133,7 @@ def compared(story: Story) -> str:
 
 
 def loss(story: Story) -> str:
-    if not story.restored:
+    if not story.restored and story.loss is None:
         return "nothing so far" if story.outcome == "open" else "nothing"
     if story.loss is None:
         return "not known"
@@ -105,7 +141,30 @@ def loss(story: Story) -> str:
         return f"at most {format_duration(story.loss)} of that session's work"
     if story.tries[0].paths and story.loss:
         return f"at most {format_duration(story.loss)} of work on those paths"
-    return f"{format_duration(story.loss)} of work" if story.loss else "nothing"
+    amount = f"{format_duration(story.loss)} of work" if story.loss else "nothing"
+    on_trial = story.outcome == "open" and story.restored and story.tries[-1].stage == "trying"
+    return f"{amount}, if the state on trial is kept" if on_trial else amount
+
+
+def set_aside(story: Story) -> list[str]:
+    """Where to find what the agent wrote on the states that it was taken off again."""
+    sentences = []
+    for worked, what in ((True, "work done"), (False, "what it wrote as it started or failed")):
+        if found := [each for each in story.set_aside if each.worked == worked]:
+            bases, left = runs_of({each.base for each in found}), runs_of(each.checkpoint for each in found)
+            sentences.append(f"{what} on {bases} is set aside in checkpoint{'s' if found[1:] else ''} {left}")
+    return sentences
+
+
+def repeated(story: Story) -> str:
+    assert story.repeated
+    work = f"the {format_duration(story.repeated.seconds)} of work" if story.repeated.seconds else "its work"
+    since = f"{work} after checkpoint {story.repeated.checkpoint}"
+    return f"the agent may have repeated actions from {since}, other than recorded effects"
+
+
+def left_out(count: int) -> str:
+    return f"{count:,} more like it, with nothing rolled back"
 
 
 def effects(story: Story) -> str:

@@ -9,14 +9,14 @@ from rollbackd.views.diff.terminal import counted
 from rollbackd.views.incidents import words
 from rollbackd.views.incidents.differences import Difference
 from rollbackd.views.incidents.screen import command_lines
-from rollbackd.views.incidents.story import Story, Try
+from rollbackd.views.incidents.story import Story
 from rollbackd.views.incidents.undo import Undo
 from rollbackd.views.report.effects import effects_table
 from rollbackd.views.report.markup import Child, Html, tag
 
 TRIES, EFFECTS, OPEN_FILES = 30, 20, 2
 _SIGNS = {"added": "+", "removed": "-", "changed": "~"}
-_RESULTS = {"worked": "✓", "failed": "✕", "damaged": "✕", "held": "■"}
+_RESULTS = {"worked": "✓", "passed": "✓", "failed": "✕", "damaged": "✕", "held": "■"}
 _OUTCOMES = {"recovered": "✓", "restored": "↺", "held": "■", "open": "…"}
 
 
@@ -42,13 +42,19 @@ def _rows(story: Story, difference: Difference, undo: Undo) -> Iterator[tuple[st
         step = ["At step ", tag("q", signal.step), ". "] if signal.step else ""
         stacks = f"'rollbackd explain {story.id} --stacks' shows its stacks." if signal.stacks else ""
         yield "Signal", [tag("p", signal.detail), tag("p.quiet", step, stacks) if step or stacks else None]
+        if signal.error:
+            yield "Error", signal.error
         yield "Onset", words.onset(story)
     else:
         yield "Asked", words.request(story)
     if story.signal and story.tries:
         yield "Tries", _tries(story)
-    yield "Outcome", words.ending(story)
-    yield "Lost", words.loss(story)
+    if story.evidence:
+        yield "Evidence", story.evidence
+    yield "Outcome", story.ending
+    yield "Lost", [tag("p", words.loss(story)), *(tag("p.quiet", text) for text in words.set_aside(story))]
+    if story.repeated:
+        yield "Trials", words.repeated(story)
     shown = words.unsettled_first(story)[:EFFECTS]
     yield "Effects", [tag("p", words.effects(story)), effects_table(shown, len(story.effects)) if shown else None]
     commands = (tag("pre", [tag("span", line[2:]) for line in command_lines(each)]) for each in undo.commands)
@@ -57,17 +63,19 @@ def _rows(story: Story, difference: Difference, undo: Undo) -> Iterator[tuple[st
 
 
 def _tries(story: Story) -> Html:
-    items = [_try(number, made) for number, made in enumerate(story.tries, 1)]
-    if len(items) > TRIES:
-        items[TRIES // 2 : -TRIES // 2] = [tag("li.gap", f"… {len(items) - TRIES:,} more")]
+    runs = words.runs(story.tries)
+    items = [_try(run) for run in runs]
+    if len(runs) > TRIES:
+        skipped = sum(len(run.tries) for run in runs[TRIES // 2 : -TRIES // 2])
+        items[TRIES // 2 : -TRIES // 2] = [tag("li.gap", f"… {skipped:,} more")]
     return tag("ol.tries", items)
 
 
-def _try(number: int, made: Try) -> Html:
-    action = tag("a", words.action(made), href=f"#checkpoint-{made.checkpoint}") if made.checkpoint else None
-    result = tag(f"span.result.{made.result}", mark(_RESULTS.get(made.result, "…")), words.result(made))
-    why = tag("p.quiet", words.evidence(made) or made.reason)
-    return tag("li", action or words.action(made), " ", result, why, value=number)
+def _try(run: words.Run) -> Html:
+    number, last = run.tries[0].checkpoint, run.tries[-1]
+    action = tag("a", run.action, href=f"#checkpoint-{number}") if number else run.action
+    result = tag(f"span.result.{last.result}", mark(_RESULTS.get(last.result, "…")), run.result)
+    return tag("li", action, " ", result, tag("p.quiet", words.detail(last) or last.reason), value=run.first)
 
 
 def _changes(story: Story, difference: Difference) -> Child:

@@ -17,6 +17,7 @@ from rollbackd.views.incidents.differences import Difference, Differences
 from rollbackd.views.incidents.story import Story
 from rollbackd.views.incidents.undo import Flags, undo_of
 from rollbackd.views.incidents.whole import WholeJournal
+from rollbackd.views.incidents.words import left_out
 from rollbackd.views.report.effects import effects_table
 from rollbackd.views.report.incident import incident_card
 from rollbackd.views.report.markup import Child, Html, tag
@@ -28,14 +29,15 @@ DIFF_BYTES = 2_000_000
 
 
 def page(agent: str, whole: WholeJournal, flags: Flags) -> str:
-    stories, history = whole.stories(MAX_INCIDENTS)[::-1], whole.journal.history
+    oldest_first, folded = whole.folded_stories(MAX_INCIDENTS)
+    stories, history = oldest_first[::-1], whole.journal.history
     timeline = Timeline(history, whole.chronicle.checkpoints, stories)
     header = _header(agent, whole, stories)
-    older = len(whole.chronicle.episodes) - len(stories)
+    older = len(whole.chronicle.episodes) - len(stories) - sum(folded.get(story.id, 0) for story in stories)
     tree = _section("History", _legend(), timeline.html(), _left_out(timeline.left_out, "checkpoint", "history"))
     effects = _section("Effects", _effects(history))
     # Last, because a diff that meets a prune reads on in the journal.
-    cards = list(_cards(whole, stories, flags)) or tag("p.empty", "No failure, and no restore by hand.")
+    cards = list(_cards(whole, stories, folded, flags)) or tag("p.empty", "No failure, and no restore by hand.")
     incidents = _section("Incidents", cards, _left_out(older, "incident", "explain --list"))
     footer = tag("footer", "This page quotes the agent's files and conversations. Share it as you would share them.")
     return _document(agent, [header, tag("main", tag("div.wide", incidents, effects), tree), footer])
@@ -58,7 +60,7 @@ def _header(agent: str, whole: WholeJournal, stories: Sequence[Story]) -> Html:
     good, lost = history.last_good(), sum(story.loss or 0 for story in stories if story.signal)
     total, effects = len(whole.chronicle.episodes), history.ledger
     recovered = sum(story.outcome == "recovered" for story in stories)
-    of = f" of the last {len(stories)}" if len(stories) < total else ""
+    of = f" of the {len(stories)} shown" if len(stories) < total else ""
     figures = [
         ("Head", history.head or "none", f"last good: {good.number if good else 'none'}"),
         (
@@ -99,7 +101,7 @@ def _warnings(whole: WholeJournal) -> Iterator[str]:
         yield f"Damage has been found in {counted(len(history.damaged), 'checkpoint')}."
 
 
-def _cards(whole: WholeJournal, stories: Sequence[Story], flags: Flags) -> Iterator[Html]:
+def _cards(whole: WholeJournal, stories: Sequence[Story], folded: dict[int, int], flags: Flags) -> Iterator[Html]:
     """The newest incidents get the time and the room that there is for diffs."""
     differences, deadline, room = Differences(whole.journal), time.monotonic() + DIFF_SECONDS, DIFF_BYTES
     for story in stories:
@@ -112,6 +114,8 @@ def _cards(whole: WholeJournal, stories: Sequence[Story], flags: Flags) -> Itera
         card = incident_card(story, difference, undo_of(story, difference, flags), unfolded)
         room -= len(card.encode())
         yield card
+        if count := folded.get(story.id):
+            yield tag("p.quiet", f"And {left_out(count)}.")
 
 
 def _effects(history: History) -> Child:

@@ -152,6 +152,7 @@ def _roles(stories: Sequence[Story]) -> dict[int, list[Html]]:
     roles = defaultdict(list)
     for story in stories:
         named = {made.checkpoint: f"tried, {words.result(made)}" for made in story.tries if made.checkpoint}
+        named |= {each.checkpoint: "set aside" for each in story.set_aside}
         if story.earlier and not story.restored:
             named.setdefault(story.earlier.number, "compared")
         if story.restored:
