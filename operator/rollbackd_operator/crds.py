@@ -93,7 +93,7 @@ def _agent_state() -> Object:
         lastGood=_object("The newest checkpoint that is known to work.", **checkpoint),
         recoveries=_field("integer", "The restarts and restores so far."),
         lastRollback=_time(),
-        tries=_field("integer", "The tries that the open incident has used."),
+        tries=_field("integer", "How many times the open incident has restored an older state."),
         errors=_texts("The open incident's latest failures, oldest first."),
         journal=_object("A recent head of the journal, for `rollbackd verify --head`.", **head),
         earlierJournals=earlier,

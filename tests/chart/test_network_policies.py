@@ -106,7 +106,7 @@ def test_there_are_none_by_default(render):
     assert of_kind(render(), "NetworkPolicy") == []
 
 
-def test_p12_in_a_namespace_that_denies_all_exactly_the_sidecars_paths_open(render):
+def test_in_a_namespace_that_denies_all_exactly_the_sidecars_paths_open(render):
     before = open_paths(render(ENABLED), DENY_ALL)
     after = open_paths(render(f"{ENABLED},{LOCKED}"), DENY_ALL)
 

@@ -1,6 +1,7 @@
 """What the operator does for one agent."""
 
 import asyncio
+from collections import Counter
 from datetime import datetime
 
 import pytest
@@ -48,6 +49,21 @@ async def test_a_pod_is_deleted_only_when_its_sidecar_asks():
         assert cluster.deletions() == []
         cluster.say(phase="Recovering", replace=True)
         assert set(await eventually(cluster.deletions)) == {("support-0", 5)}
+
+
+async def test_a_trial_replaces_one_pod_after_another_and_each_is_told_of_once():
+    cluster, uids = Cluster(), [f"pod-{number}" for number in range(6)]
+    async with cluster.operator():
+        for count, uid in enumerate(uids, start=1):
+            events = [event(sequence) for sequence in range(1, count + 1)]
+            cluster.add_pod(uid=uid, phase="Recovering", replace=True, history_known=True, events=events)
+            await eventually(lambda uid=uid: (uid, 5) in cluster.deletions())
+        cluster.add_pod(uid="last", history_known=True, events=events, recoveries=len(uids))
+        await cluster.shows(phase="Running", recoveries=len(uids))
+
+    assert list(dict.fromkeys(cluster.deletions())) == [(uid, 5) for uid in uids]
+    reasons = Counter(each["reason"] for each in cluster.all(EVENTS))
+    assert reasons == {"PodReplaced": len(uids), "Told": len(uids)}
 
 
 async def test_a_fenced_pod_is_deleted():
@@ -114,7 +130,7 @@ async def test_a_pod_that_nothing_would_make_again_is_shown_and_never_deleted(wo
     assert cluster.deletions() == []
 
 
-async def test_p11_a_pod_that_waits_in_place_goes_once_its_template_changes():
+async def test_a_pod_that_waits_in_place_goes_once_its_template_changes():
     cluster = Cluster()
     cluster.add_in_place_pod(world.STATEFUL_SET, world.owned_by("StatefulSet", "support"), phase="Recovering")
     async with cluster.operator():

@@ -66,6 +66,20 @@ async def told(cluster, is_open, count=3):
     await eventually(lambda: [report.breaker_open for report in cluster.reports.values()] == [is_open] * count)
 
 
+async def test_an_agent_whose_pod_is_replaced_again_and_again_counts_once():
+    cluster = fleet(3, agents=2)
+    async with cluster.operator():
+        for uid in ("second", "third", "fourth"):
+            cluster.add_pod(uid=uid, history_known=True, last_failure=datetime.now(UTC))
+            await eventually(lambda uid=uid: uid in cluster.reports)
+        await cluster.condition("BreakerOpen", "Closed", "support", POLICIES)
+        fail(cluster, 1)
+        opened = await cluster.condition("BreakerOpen", "FailingTogether", "support", POLICIES)
+        assert opened["message"].startswith("2 of 3 agents")
+        cluster.add_pod(uid="fifth")
+        await eventually(lambda: "fifth" in cluster.reports and cluster.reports["fifth"].breaker_open)
+
+
 async def test_every_sidecar_hears_the_breaker_open_and_close_and_a_new_operator_leaves_it_open():
     cluster = fleet(4, window=1)
     async with cluster.operator():

@@ -73,7 +73,7 @@ def test_the_sidecar_knows_whether_the_kubelet_would_restart_the_container(own, 
     assert config(injected(plain, workload=Workload("Job", "team", "a"))).in_place.restart_policy == effective
 
 
-def test_p14_in_place_the_kubelet_keeps_only_what_restarts_nothing():
+def test_in_place_the_kubelet_keeps_only_what_restarts_nothing():
     result = injected(pod(container=FULL))
 
     assert agent(result).keys() & {"startupProbe", "livenessProbe", "readinessProbe"} == {"readinessProbe"}

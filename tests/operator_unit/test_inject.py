@@ -89,7 +89,7 @@ def init_containers(names):
         ("linkerd-init", "rollbackd migrate linkerd-init"),
     ],
 )
-def test_p7_the_sidecar_follows_a_native_proxy_whichever_webhook_is_first(mesh, order):
+def test_the_sidecar_follows_a_native_proxy_whichever_webhook_is_first(mesh, order):
     mesh_first = injected(pod(initContainers=init_containers(f"migrate {mesh}")))
     ours_first = injected(pod(initContainers=init_containers("migrate")))
     ours_first["spec"]["initContainers"] += init_containers(mesh)

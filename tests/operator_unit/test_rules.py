@@ -35,9 +35,9 @@ def test_which_pods_block_a_rollout(which, fields, blocks):
         (pod(), {"phase": "Recovering", "alive": True}, False),
         (pod(), {"phase": "Held", "held": True, "checkpoint_error": "unreadable"}, False),
     ],
-    ids=["held", "in a delay", "still ready", "in a try", "state not saved"],
+    ids=["held", "in a delay", "still ready", "running", "state not saved"],
 )
-def test_p11_which_pods_block_a_rollout_in_place(which, fields, blocks):
+def test_which_pods_block_a_rollout_in_place(which, fields, blocks):
     assert blocks_rollout(which, Status(agent="a", started=True, **fields), in_place=True) == blocks
 
 

@@ -18,10 +18,14 @@ from tests.parts.launcher import built_launcher
 from tests.parts.waiting import until
 
 SIGNER = Signer(secrets.token_bytes(32))
+UP_AT_FIRST_HEARTBEAT = {"heartbeatTimeout": "1m"}
+"""For `detect`. A poisoned agent then fails before it is up, however slowly it starts, so its trial is a short one."""
 
 
 class Pod(Bench):
     wrapper = ()
+    entrypoint = ()
+    """What the container runs, with the agent's command as its arguments."""
 
     def __init__(self, folder, url):
         super().__init__(folder, url)
@@ -29,8 +33,9 @@ class Pod(Bench):
         self.private, self.shared, self.given = (
             Path(tempfile.mkdtemp(dir="/tmp")) for _ in range(3)
         )  # short, for sockets
-        self.sidecar = self.agent = None
+        self.sidecar = self.agent = self._agent_started = None
         self.config = {}
+        self.termination_message = ""
 
     def start_sidecar(self, revision="1", **sections):
         policy = quick(**sections) | {"store": {"url": self.url}}
@@ -52,8 +57,9 @@ class Pod(Bench):
 
     def start_agent(self, heartbeat="file"):
         until(lambda: self.probe("/startupz") == 200, "the startup probe")
-        count = len(self.starts())
-        self.agent = self.spawn([*self.wrapper, *AGENT, self.state, self.control, heartbeat], self.variables)
+        count, self._agent_started = len(self.starts()), time.time()
+        command = [*self.wrapper, *self.entrypoint, *AGENT, self.state, self.control, heartbeat]
+        self.agent = self.spawn(command, self.variables)
         self.report |= {"running": True, "restartCount": count}
         self.sync()
         return self.started(count + 1)["files"]
@@ -67,8 +73,28 @@ class Pod(Bench):
 
     def report_exit(self, **more):
         exited = {"container": "agent", "restartCount": self.report["restartCount"], "code": self.agent.wait()}
-        self.report |= {"running": False, "exit": exited | {"time": time.time()} | more}
+        exited |= {"time": time.time(), "started": self._agent_started, "message": self.termination_message}
+        self.report |= {"running": False, "exit": exited | more}
         self.sync()
+
+    def run_until(self, condition):
+        """Keeps the agent's container running, as a kubelet with no back-off would, until the status is as wanted."""
+
+        def step():
+            if condition(status := self.sync()):
+                return status
+            if self.report.get("running"):
+                if self.agent.poll() is not None:
+                    self.report_exit()
+            elif status["started"] and status["alive"] and self._exit_is_handled():
+                self.start_agent()
+            return None
+
+        return until(step, "the status")
+
+    def _exit_is_handled(self):
+        exited = self.report.get("exit")
+        return not exited or f'/agent/{exited["restartCount"]}"' in (self.private / "marker.json").read_text()
 
     def crash_twice(self):
         self.write(poison="crash")
@@ -130,6 +156,13 @@ class InPlacePod(Pod):
         self.wrapper = [self.given / "launcher", self.given]
         return super().start_sidecar(revision, **sections)
 
+    def run_until(self, condition):
+        if not self.agent:
+            self.status_until(lambda status: status["started"] or condition(status))
+            if self.probe("/startupz") == 200:
+                self.start_agent()
+        return self.status_until(condition)
+
     def kill_container(self):
         self.agent.kill()
         self.agent.wait()
@@ -140,3 +173,33 @@ class InPlacePod(Pod):
         if self.agent:
             self.kill_container()
         super().close()
+
+
+class Workload:
+    """One agent's pods, one after another, with the test as their controller too. `new_pod` starts a sidecar."""
+
+    def __init__(self, new_pod):
+        self._new_pod = new_pod
+        self.pods = [new_pod()]
+
+    @property
+    def pod(self):
+        return self.pods[-1]
+
+    def replace_pod(self):
+        assert self.pod.delete() == 0
+        self.pods.append(self._new_pod())
+
+    def run_until(self, condition):
+        """Replaces each pod that asks for it, until the status is as wanted."""
+        while not condition(status := self.pod.run_until(lambda status: status["replace"] or condition(status))):
+            self.replace_pod()
+        return status
+
+    def recovered(self):
+        self.run_until(lambda status: status["recoveries"] and status["phase"] == "Running" and status["working"])
+        return self.pod.history()
+
+    def started_on(self):
+        """The files that the agent found at each of its starts."""
+        return [start["files"] for pod in self.pods for start in pod.starts()]

@@ -75,6 +75,7 @@ def test_an_alert_is_recorded_once_with_what_came_of_it(benches, recover, result
     pod.start_agent()
     pod.good(memory="one")
     fired = time.time()
+    pod.write(memory="two")
     pod.alert("errors", fired)
     pod.until(lambda history: recover or history.last_rollback)
     pod.alert("errors", fired)

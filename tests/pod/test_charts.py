@@ -38,11 +38,11 @@ def test_an_init_that_refuses_the_launcher_is_held_at_once_and_starts_when_the_a
     assert not new.sync()["held"]
 
 
-def test_any_other_agent_that_has_never_worked_gets_its_tries_and_the_advice_outlasts_plain_starts(pods):
+def test_any_other_agent_that_has_never_worked_gets_its_restarts_and_the_advice_outlasts_plain_starts(pods):
     pod = pods().start_sidecar(in_place={"replaceable": False}, recover={"attempts": 3, "holdRetry": 0.2})
     start_failing(pod, 1)
     history = pod.until(lambda history: history.held and "a plain start failed again" in history.decision.reason)
-    assert len(history.incident.tries) == 3
+    assert history.recoveries["crash", "resume"] + history.recoveries["crash", "restart"] > 3
     assert history.decision.reason.endswith("set command to the program that it starts")
 
 

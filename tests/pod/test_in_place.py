@@ -8,7 +8,7 @@ import pytest
 from tests.parts.bench import NEVER, is_running
 from tests.parts.files import texts
 from tests.parts.journals import claimed
-from tests.parts.pod import InPlacePod
+from tests.parts.pod import UP_AT_FIRST_HEARTBEAT, InPlacePod
 from tests.parts.waiting import until
 
 ON_REQUEST = {"checkpoint": {"interval": NEVER}}
@@ -20,13 +20,23 @@ def pods(benches, store):
     return lambda url=store: benches(url, InPlacePod)
 
 
+def fail_in_init_container(pod):
+    """Again and again, until the sidecar asks for a new pod."""
+    for count in range(100):
+        pod.report = {"exit": {"container": "migrate", "restartCount": count, "code": 1, "time": time.time()}}
+        if pod.status_until(lambda status, count=count: status["replace"] or status["recoveries"] > count)["replace"]:
+            return
+    pytest.fail("no new pod was asked for")
+
+
 def test_a_poisoned_agent_comes_back_in_the_same_container_with_no_operator(pods):
-    pod = pods().start_sidecar()
+    pod = pods().start_sidecar(detect=UP_AT_FIRST_HEARTBEAT)
     pod.start_agent()
     pod.good(memory="turn 1")
     pod.write(poison="crash")
-    assert pod.recovered().recoveries == {("crash", "resume"): 1, ("crash", "rollback"): 1}
-    assert (pod.started(3)["files"], pod.started(3)["notice"]["action"]) == ({"memory": "turn 1"}, "rollback")
+    assert pod.recovered().recoveries["crash", "rollback"] == 1
+    last = pod.starts()[-1]
+    assert (last["files"], last["notice"]["action"]) == ({"memory": "turn 1"}, "rollback")
     assert (pod.agent.poll(), pod.sync()["replace"], pod.probe("/readyz")) == (None, False, 200)
     assert "Restored checkpoint" in pod.command("restore", "good").stdout
     assert pod.json("drill")["done"]
@@ -45,7 +55,7 @@ def test_an_oom_kill_that_takes_the_launcher_is_one_failure_and_nothing_is_resto
     assert (pod.recovered().recoveries, len(pod.failures())) == ({("oom", "rollback"): 1}, 1)
 
 
-def test_p1_a_restarted_sidecar_finds_its_agent_and_restarts_it_even_in_an_outage(pods, proxy, s3_url):
+def test_a_restarted_sidecar_finds_its_agent_and_restarts_it_even_in_an_outage(pods, proxy, s3_url):
     pod = pods(s3_url).start_sidecar()
     pod.start_agent()
     pod.good(memory="turn 1")
@@ -60,7 +70,7 @@ def test_p1_a_restarted_sidecar_finds_its_agent_and_restarts_it_even_in_an_outag
 
 
 def test_a_crash_while_the_sidecar_is_away_is_recovered_when_it_is_back(pods):
-    pod = pods().start_sidecar()
+    pod = pods().start_sidecar(detect=UP_AT_FIRST_HEARTBEAT)
     pod.start_agent()
     pod.good(memory="turn 1")
     pod.sidecar.kill()
@@ -72,7 +82,7 @@ def test_a_crash_while_the_sidecar_is_away_is_recovered_when_it_is_back(pods):
     assert texts(pod.state) == {"memory": "turn 1"}
 
 
-def test_p10_an_evicted_agent_drains_and_has_not_failed(pods):
+def test_an_evicted_agent_drains_and_has_not_failed(pods):
     old = pods().start_sidecar(detect={"heartbeatTimeout": "2s"})
     (old.control / "drain").touch()
     old.start_agent()
@@ -84,21 +94,22 @@ def test_p10_an_evicted_agent_drains_and_has_not_failed(pods):
     assert (pods().start_sidecar().start_agent(), old.failures()) == ({"memory": "turn 1", "drained": "yes"}, [])
 
 
-def test_p14_a_start_that_is_slower_than_the_liveness_probe_allows_blames_no_checkpoint(pods):
+def test_a_start_that_is_slower_than_the_liveness_probe_allows_blames_no_checkpoint(pods):
     pod = pods()
     url = pod.serve().replace("127.0.0.1", "pod.invalid")
     pod.config = {"probes": [{"name": "livenessProbe", "httpGet": {"url": url}, "period": 0.1, "failures": 3}]}
     hook = {"name": "postStart", "exec": {"command": ["sh", "-c", f"echo >>{pod.control}/hooked"]}}
-    pod.start_sidecar(in_place={"postStart": hook}, **ON_REQUEST).start_agent("none")
+    pod.start_sidecar(in_place={"postStart": hook}, **ON_REQUEST, recover={"actions": {"crash": "rollback"}})
+    pod.start_agent("none")
     pod.good(memory="turn 1")
     (pod.control / "slow").write_text("1.5")
     pod.write(poison="crash")
     history = pod.recovered()
-    assert (history.bad, len(pod.starts()), texts(pod.state)) == (set(), 3, {"memory": "turn 1"})
+    assert (history.bad, len(pod.starts()), texts(pod.state)) == (set(), 2, {"memory": "turn 1"})
     assert (pod.control / "hooked").read_text().count("\n") >= 2
 
 
-def test_d9_exit_code_0_restarts_an_agent_that_should_always_run_and_completes_a_job(pods):
+def test_exit_code_0_restarts_an_agent_that_should_always_run_and_completes_a_job(pods):
     for in_place in ({}, JOB):
         pod = pods().start_sidecar(in_place=in_place, **ON_REQUEST)
         pod.start_agent()
@@ -129,16 +140,15 @@ def test_an_init_container_that_keeps_failing_takes_a_new_pod(pods):
     old.good(memory="turn 1")
     old.write(memory="what the init container cannot read")
     old.delete()
+
     failing = pods().start_sidecar(**ON_REQUEST)
     until(lambda: failing.probe("/startupz") == 200)
-    for count in range(2):
-        failing.report = {"exit": {"container": "migrate", "restartCount": count, "code": 1, "time": time.time()}}
-        failing.status_until(lambda status, count=count: status["replace"] if count else status["recoveries"])
+    fail_in_init_container(failing)
     failing.delete()
     assert pods().start_sidecar().start_agent() == {"memory": "turn 1"}
 
 
-def test_p4_a_fenced_pod_stops_its_agent(pods):
+def test_a_fenced_pod_stops_its_agent(pods):
     old = pods().start_sidecar()
     old.start_agent()
     old.good(memory="turn 1")
@@ -147,7 +157,7 @@ def test_p4_a_fenced_pod_stops_its_agent(pods):
     until(lambda: not is_running(old.started()["pid"]))
 
 
-def test_p1_a_restarted_sidecar_remembers_a_wait_and_takes_no_stall_for_idleness(pods):
+def test_a_restarted_sidecar_remembers_a_wait_and_takes_no_stall_for_idleness(pods):
     pod = pods().start_sidecar(detect={"progressTimeout": "2s", "startupTimeout": "1h"})
     pod.start_agent("progress")
     pod.good(memory="turn 1")

@@ -6,7 +6,7 @@ import pytest
 
 from tests.parts.bench import NEVER
 from tests.parts.files import texts
-from tests.parts.pod import InPlacePod, Pod
+from tests.parts.pod import UP_AT_FIRST_HEARTBEAT, InPlacePod, Pod
 from tests.parts.waiting import until
 
 ON_REQUEST = {"checkpoint": {"interval": NEVER}}
@@ -85,20 +85,32 @@ def test_an_alert_waits_for_the_store(working, proxy, s3_url):
     assert pod.started(2)["files"] == {"memory": "before"}
 
 
-def test_while_the_breaker_is_open_no_try_is_used_and_its_back_off_ends_with_it(working):
+def test_while_the_breaker_is_open_nothing_is_rolled_back_and_its_back_off_ends_with_it(working):
     pod = working(recover={"delay": NEVER, "maxDelay": NEVER})
     pod.report["breakerOpen"] = True
     pod.sync()
     pod.write(poison="crash")
     status = pod.status_until(lambda _: len(pod.failures()) == 2)
-    assert {(each.spared, "fleet breaker" in each.note) for each in pod.failures()} == {("excused", True)}
+    assert {(each.evidence, "fleet breaker" in each.because) for each in pod.failures()} == {("outage", True)}
     assert (status["tries"], bool(status["lastFailure"]), texts(pod.state)["poison"]) == (0, True, "crash")
     pod.report["breakerOpen"] = None
     assert not pod.sync()["working"]
     assert len(pod.starts()) == 2
     pod.report["breakerOpen"] = False
     pod.sync()
-    assert pod.started(5)["files"] == {"memory": "after"}
+    assert pod.started(3)["files"] == {"memory": "after", "poison": "crash"}
+
+
+def test_the_breaker_puts_off_a_trial_until_it_closes(working):
+    pod = working(detect=UP_AT_FIRST_HEARTBEAT)
+    pod.report["breakerOpen"] = True
+    pod.sync()
+    pod.write(poison="crash")
+    pod.status_until(lambda status: status["recoveries"] >= 6)
+    assert all("poison" in start["files"] for start in pod.starts()[1:])
+    pod.report["breakerOpen"] = False
+    pod.status_until(lambda status: status["lastRollback"] and status["phase"] == "Running")
+    assert pod.starts()[-1]["files"] == {"memory": "after"}
 
 
 def test_unconfirmed_work_ages_only_while_there_is_some(working):

@@ -1,5 +1,6 @@
 """Recovery by replacing the pod."""
 
+import signal
 import time
 
 import pytest
@@ -7,9 +8,20 @@ import pytest
 from tests.parts.bench import NEVER
 from tests.parts.files import texts
 from tests.parts.keeper import packs_of
+from tests.parts.pod import UP_AT_FIRST_HEARTBEAT
 from tests.parts.waiting import until
 
 ON_REQUEST = {"checkpoint": {"interval": NEVER}}
+
+
+def rolls_back(cause):
+    """A policy that needs no trial."""
+    return ON_REQUEST | {"recover": {"actions": {cause: "rollback"}}}
+
+
+def crash(pod):
+    pod.write(poison="crash")
+    pod.report_exit()
 
 
 def replace(pod, pods, **policy):
@@ -18,19 +30,19 @@ def replace(pod, pods, **policy):
     return pods(pod.url).start_sidecar(**policy)
 
 
-def test_p8_s13_the_next_pod_has_the_good_state_the_new_token_and_the_count(pods):
-    policy = ON_REQUEST | {"state": {"preserve": ["token"]}}
+def test_the_next_pod_has_the_good_state_the_new_token_and_the_count(pods):
+    policy = rolls_back("crash") | {"state": {"preserve": ["token"]}}
     old = pods().start_sidecar(**policy)
     old.start_agent()
     old.good(memory="turn 1", token="spent")
-    old.crash_twice()
+    crash(old)
     old.status_until(lambda status: status["replace"])
     assert (old.probe("/readyz"), texts(old.state)["poison"]) == (503, "crash")
     old.write(token="rotated after the decision")
 
     new = replace(old, pods, **policy)
     assert new.start_agent() == {"memory": "turn 1", "token": "rotated after the decision"}
-    assert new.recovered().recoveries == {("crash", "resume"): 1, ("crash", "rollback"): 1}
+    assert new.recovered().recoveries == {("crash", "rollback"): 1}
     assert not new.sync()["replace"]
     last_rollback = new.metric("last_rollback_timestamp_seconds")
     new.delete()
@@ -65,11 +77,12 @@ def test_an_exit_that_the_agent_got_over_long_ago_rolls_nothing_back(pods):
 
 
 def test_a_decision_lapses_if_the_agent_works_before_its_pod_is_deleted(pods):
-    pod = pods().start_sidecar(**ON_REQUEST)
+    pod = pods().start_sidecar(**ON_REQUEST, detect=UP_AT_FIRST_HEARTBEAT)
     pod.start_agent()
     pod.good(memory="turn 1")
-    pod.crash_twice()
-    pod.status_until(lambda status: status["replace"])
+    pod.write(poison="crash")
+    pod.run_until(lambda status: status["replace"])
+    assert pod.history().pending.action == "trial"
     pod.write(poison="cured", memory="turn 2")
     pod.start_agent()
     assert pod.status_until(lambda status: status["phase"] == "Running")["ready"]
@@ -79,7 +92,7 @@ def test_a_decision_lapses_if_the_agent_works_before_its_pod_is_deleted(pods):
 
 
 def test_damage_is_found_while_the_volume_that_can_mend_it_still_exists(pods, store):
-    old = pods().start_sidecar(**ON_REQUEST, detect={"heartbeatTimeout": "3s"})
+    old = pods().start_sidecar(**rolls_back("hang"), detect={"heartbeatTimeout": "3s"})
     old.start_agent()
     old.good(memory="turn 1")
     newest = old.good(memory="turn 2", notes="only here")
@@ -92,8 +105,8 @@ def test_damage_is_found_while_the_volume_that_can_mend_it_still_exists(pods, st
     assert texts(new.folder / "failed") == {"memory": "turn 3", "notes": "only here", "poison": "hang"}
 
 
-def test_p9_no_pod_is_replaced_while_the_store_is_down(pods, proxy, s3_url):
-    pod = pods(s3_url).start_sidecar(**ON_REQUEST, detect={"heartbeatTimeout": "3s"})
+def test_no_pod_is_replaced_while_the_store_is_down(pods, proxy, s3_url):
+    pod = pods(s3_url).start_sidecar(**rolls_back("hang"), detect={"heartbeatTimeout": "3s"})
     pod.start_agent()
     pod.good(memory="turn 1")
     proxy.down()
@@ -105,7 +118,7 @@ def test_p9_no_pod_is_replaced_while_the_store_is_down(pods, proxy, s3_url):
     assert replace(pod, pods).start_agent() == {"memory": "turn 1"}
 
 
-def test_p11_a_hold_keeps_the_next_pod_from_starting_until_the_revision_changes(pods):
+def test_a_hold_keeps_the_next_pod_from_starting_until_the_revision_changes(pods):
     policy = {"recover": {"actions": {"crash": "hold"}}}
     old = pods().start_sidecar(**policy)
     old.start_agent()
@@ -136,7 +149,7 @@ def test_the_operators_restore_is_signed_and_happens_once(pods):
 
 
 @pytest.mark.parametrize("told_by", ["preStop", "operator"])
-def test_p10_an_evicted_agent_may_drain_for_longer_than_the_timeout(pods, told_by):
+def test_an_evicted_agent_may_drain_for_longer_than_the_timeout(pods, told_by):
     old = pods().start_sidecar(detect={"heartbeatTimeout": "2s"})
     (old.control / "drain").touch()
     old.start_agent()
@@ -158,11 +171,12 @@ def test_p10_an_evicted_agent_may_drain_for_longer_than_the_timeout(pods, told_b
 def test_an_ignored_crash_is_left_to_the_kubelet(pods):
     pod = pods().start_sidecar(recover={"actions": {"crash": "ignore"}})
     pod.start_agent()
-    pod.crash_twice()
-    assert not pod.status_until(lambda status: status["recoveries"] == 2)["replace"]
+    pod.good(memory="turn 1")
+    pod.write(poison="crash")
+    assert not pod.run_until(lambda status: status["replace"] or status["recoveries"] >= 6)["replace"]
 
 
-def test_d11_the_other_sessions_keep_the_turns_that_they_took_while_the_pod_was_being_replaced(pods):
+def test_the_other_sessions_keep_the_turns_that_they_took_while_the_pod_was_being_replaced(pods):
     policy = ON_REQUEST | {"state": {"sessionPaths": ["{session}.txt"]}}
     old = pods().start_sidecar(**policy)
     old.start_agent()
@@ -176,7 +190,7 @@ def test_d11_the_other_sessions_keep_the_turns_that_they_took_while_the_pod_was_
 
 
 def test_a_container_that_the_kubelet_finds_unready_for_too_long_is_rolled_back(pods):
-    old = pods().start_sidecar(**ON_REQUEST, detect={"unreadyTimeout": "1s"})
+    old = pods().start_sidecar(**rolls_back("unready"), detect={"unreadyTimeout": "1s"})
     old.report["ready"] = True
     old.start_agent()
     old.good(memory="turn 1")
@@ -200,9 +214,31 @@ def test_a_drill_takes_two_new_pods(pods):
 
 def test_a_hang_while_a_dependency_is_down_takes_a_new_pod_and_no_rollback(pods, server):
     detect = {"heartbeatTimeout": "2s", "dependencies": [{"name": "model", "httpGet": server.at("/")}]}
-    old = pods().start_sidecar(**ON_REQUEST, detect=detect)
+    old = pods().start_sidecar(**rolls_back("hang"), detect=detect)
     old.start_agent()
     old.good(memory="turn 1")
     server.status = 503
     old.write(poison="hang")
     assert replace(old, pods).start_agent() == {"memory": "turn 1", "poison": "hang"}
+
+
+def test_a_first_hang_takes_a_new_pod_on_the_newest_state(pods):
+    old = pods().start_sidecar(**ON_REQUEST, detect={"heartbeatTimeout": "2s"})
+    old.start_agent()
+    old.good(memory="turn 1")
+    old.write(memory="turn 2")
+    old.agent.send_signal(signal.SIGSTOP)
+    old.status_until(lambda status: status["replace"])
+    old.agent.kill()
+    new = replace(old, pods)
+    assert new.start_agent() == {"memory": "turn 2"}
+    assert new.recovered().recoveries == {("hang", "resume"): 1}
+
+
+def test_a_new_revision_in_the_pod_that_was_to_run_a_trial_starts_on_the_newest_state(pods):
+    old = pods().start_sidecar(**ON_REQUEST)
+    old.start_agent()
+    old.good(memory="turn 1")
+    old.write(memory="turn 2", poison="crash")
+    old.run_until(lambda status: status["replace"])
+    assert replace(old, pods, revision="2").start_agent() == {"memory": "turn 2", "poison": "crash"}

@@ -14,7 +14,7 @@ def seed(pod, **files):
     rollbackd("checkpoint", *pod.flags)
 
 
-def test_p1_a_restarted_sidecar_restores_nothing_and_needs_no_store_to_turn_ready(pods, proxy, s3_url):
+def test_a_restarted_sidecar_restores_nothing_and_needs_no_store_to_turn_ready(pods, proxy, s3_url):
     pod = pods(s3_url).start_sidecar()
     pod.start_agent()
     pod.good(memory="turn 1")
@@ -30,7 +30,7 @@ def test_p1_a_restarted_sidecar_restores_nothing_and_needs_no_store_to_turn_read
     assert (pod.agent.poll(), pod.sync()["replace"]) == (None, False)
 
 
-def test_p2_the_sidecar_waits_for_the_store_without_exiting(pods, proxy, s3_url):
+def test_the_sidecar_waits_for_the_store_without_exiting(pods, proxy, s3_url):
     seed(pods(s3_url), memory="turn 1")
     proxy.down()
     pod = pods(s3_url).start_sidecar()
@@ -41,7 +41,7 @@ def test_p2_the_sidecar_waits_for_the_store_without_exiting(pods, proxy, s3_url)
 
 
 @pytest.mark.parametrize("loss", ["sidecar", "pod"])
-def test_p3_a_half_restored_folder_is_never_checkpointed_or_seen(pods, proxy, s3_url, loss):
+def test_a_half_restored_folder_is_never_checkpointed_or_seen(pods, proxy, s3_url, loss):
     files = {f"file{n}": str(n) for n in range(50)}
     seed(pods(s3_url), **files)
     reached, _ = proxy.hold(lambda request: b'"type":"restore"' in request.body)
@@ -60,7 +60,7 @@ def test_p3_a_half_restored_folder_is_never_checkpointed_or_seen(pods, proxy, s3
     assert {checkpoint.files for checkpoint in pod.history().checkpoints.values()} == {50}
 
 
-def test_d6_a_restore_that_is_slower_than_every_timeout_finishes_once(pods, proxy, s3_url):
+def test_a_restore_that_is_slower_than_every_timeout_finishes_once(pods, proxy, s3_url):
     seed(pods(s3_url), memory="turn 1")
     reached, release = proxy.hold(lambda request: "/packs/" in request.path)
     pod = pods(s3_url).start_sidecar(detect={"heartbeatTimeout": "2s", "startupTimeout": "3s"})
@@ -84,7 +84,7 @@ def test_a_new_pod_waits_for_the_old_ones_lease_and_then_has_its_last_work(pods)
     assert new.start_agent() == {"memory": "last turn"}
 
 
-def test_p4_an_old_pod_that_wakes_can_commit_nothing_and_stays_fenced(pods):
+def test_an_old_pod_that_wakes_can_commit_nothing_and_stays_fenced(pods):
     old = pods().start_sidecar()
     old.start_agent()
     last = old.good(memory="turn 1")

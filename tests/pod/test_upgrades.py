@@ -47,7 +47,7 @@ def condition(pod):
     return next(each for each in pod.sync()["conditions"] if each["type"] == "Reverted")
 
 
-def test_p13_code_and_state_go_back_together_and_the_failed_state_is_kept(version):
+def test_code_and_state_go_back_together_and_the_failed_state_is_kept(version):
     failed_upgrade(version).delete()
     again = version(2)
     again.status_until(lambda status: status["revertTo"])
@@ -58,7 +58,7 @@ def test_p13_code_and_state_go_back_together_and_the_failed_state_is_kept(versio
     assert back.start_agent() == LEFT
     assert back.started()["notice"]["action"] == "revert"
     history = back.recovered()
-    assert history.recoveries == {("crash", "resume"): 1, ("crash", "rollback"): 1, ("crash", "revert"): 1}
+    assert [history.recoveries["crash", action] for action in ("trial", "rollback", "revert")] == [1, 0, 1]
     failed_state = history.revisions.reverted.failed_state
     assert f"checkpoint {failed_state}" in condition(back)["message"]
     back.command("restore", failed_state, "--to", back.folder / "study")
@@ -66,12 +66,13 @@ def test_p13_code_and_state_go_back_together_and_the_failed_state_is_kept(versio
     assert back.metric("last_revert_timestamp_seconds") == back.metric("last_rollback_timestamp_seconds") > 0
 
 
-def test_a_previous_revision_that_fails_too_climbs_a_ladder_of_its_own(version):
+def test_a_previous_revision_that_fails_too_has_an_incident_of_its_own(version):
     failed_upgrade(version).delete()
-    back = version(1, checkpoint={"interval": NEVER, "confirmAfter": NEVER})
+    never_confirmed = {"interval": NEVER, "confirmAfter": NEVER}
+    back = version(1, checkpoint=never_confirmed, recover={"actions": {"crash": "rollback"}})
     back.start_agent()
     back.write(poison="crash")
-    assert back.started(3)["files"] == {"memory": "turn 1"}
+    assert back.started(2)["files"] == LEFT
     assert back.sync()["revertTo"] is None
 
 
@@ -87,12 +88,12 @@ def test_a_users_own_rollout_back_carries_on_from_head(version):
     assert version(1).start_agent() == {"memory": "migrated"}
 
 
-def test_when_the_operator_refuses_the_ladder_goes_on(version):
+def test_when_the_operator_refuses_the_agent_ends_up_held_on_its_newest_state(version):
     new = failed_upgrade(version)
     new.report["revertRefusal"] = "another replica has it"
     new.status_until(lambda status: status["held"])
     assert condition(new)["message"] == "another replica has it"
-    until(lambda: texts(new.state) == {"memory": "migrated"}, "the first failed state")
+    until(lambda: texts(new.state) == {"memory": "migrated"}, "the newest state")
 
 
 def test_a_revision_is_left_alone_after_its_window(version):

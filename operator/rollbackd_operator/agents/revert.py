@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class Refused(Exception):
-    """The sidecar is told why, and goes on up its ladder."""
+    """The sidecar is told why, and goes on with its recovery as if there were no revert."""
 
 
 @dataclass(frozen=True)

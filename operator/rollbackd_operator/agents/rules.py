@@ -11,8 +11,8 @@ from rollbackd_operator.kube.objects import Object, controller_of, dig, is_delet
 def blocks_rollout(pod: Object, status: Status, *, in_place: bool) -> bool:
     """Whether we keep this pod unready, so that a StatefulSet would wait for it before updating it.
 
-    That is a hold, one of its plain starts, or the delay before a try. A pod that cannot save its state does not
-    count, since its emptyDir may hold the only copy of its work.
+    That is a hold, one of its plain starts, or the delay before a restart. A pod that cannot save its state does
+    not count, since its emptyDir may hold the only copy of its work.
     """
     if true_condition(pod, "Ready") or status.store_error or (in_place and status.checkpoint_error):
         return False
