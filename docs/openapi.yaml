@@ -43,8 +43,9 @@ paths:
       operationId: heartbeat
       summary: Say that the agent is alive
       description: >-
-        The first arms the hang detector, and one is then due every `detect.heartbeatTimeout`. Send it from the work or
-        the event loop, so that a deadlock stops it.
+        The first arms the hang detector, and one is then due every `detect.heartbeatTimeout`. Where that is not set,
+        a silence may last 10 minutes, unless the agent has gone on sending heartbeats while `idle`. Send it from the
+        work or the event loop, so that a deadlock stops it.
       requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/Signal"}}}}
       responses:
         "200": {$ref: "#/components/responses/Taken"}
@@ -79,7 +80,9 @@ paths:
     post:
       operationId: reportFailure
       summary: Report that the agent has gone wrong
-      description: This is a `violation`. By default the agent is killed and rolled back, perhaps before the answer.
+      description: >-
+        This is a `violation`. By default the agent is killed and rolled back one step, perhaps before the answer. A
+        reason that names an outage, such as a provider's 503, is only recorded.
       requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/FailureCall"}}}}
       responses:
         "200": {$ref: "#/components/responses/Taken"}
@@ -430,8 +433,8 @@ components:
         time: {type: string, format: date-time}
         cause: {type: string, description: "Such as `crash`, `hang`, `loop`, `violation` or `manual`."}
         detail: {type: string}
-        action: {type: string, description: "Such as `resume`, `restart`, `rollback` or `fallback`."}
-        attempt: {type: integer, description: The incident's tries so far. 0 for a resume or a plain restart.}
+        action: {type: string, description: "Such as `resume`, `restart`, `trial`, `retest`, `rollback` or `fallback`."}
+        attempt: {type: integer, description: The older states and fallbacks that the incident has tried so far.}
         checkpoint: {type: [integer, "null"], description: "The one that was restored, if any."}
         step: {type: [string, "null"], description: The last that the agent named before it failed.}
         session: {type: [string, "null"]}

@@ -78,7 +78,7 @@ def test_the_output_of_a_save_that_fails_is_kept_from_the_operator(benches):
     pod.start_sidecar(state={"external": [{"name": "outside", "save": failing, "load": failing}]})
     pod.start_agent()
     status = pod.status_until(lambda status: "the disk is full" in json.dumps(status))
-    assert MARKER not in json.dumps(status)
+    assert MARKER not in json.dumps(status) and "the save of external state outside failed" in json.dumps(status)
     until(lambda: MARKER in pod.command("status", "--json").stdout, "the sidecar's own status to have it")
 
 

@@ -1,15 +1,12 @@
 """A running sidecar's status: what the journal says, and what only this process knows."""
 
+import re
 import time
 
 from rollbackd.api.metrics import Counts
-from rollbackd.checkpoint.errors import ExternalError
+from rollbackd.checkpoint.errors import CheckpointDamaged, Damaged, StateError
 from rollbackd.health.errors import outage_named
-from rollbackd.journal.writer import Leased
 from rollbackd.protocol.status import Condition, Phase, Status
-from rollbackd.recovery.decided import NeedsNewPod
-from rollbackd.recovery.startup import OtherFiles
-from rollbackd.store.interface import StoreError
 from rollbackd.supervisor.driver import Driver
 from rollbackd.supervisor.sidecar import wall
 from rollbackd.views.conditions import effects_condition
@@ -18,8 +15,9 @@ from rollbackd.views.protection import protected_condition, protection
 from rollbackd.views.status import recorded_status
 
 _IDLE = "the agent is idle, so its next work will confirm the recovery"
-_IN_OUR_OWN_WORDS = (StoreError, Leased, NeedsNewPod, OtherFiles)
-"""Any other error may quote a command's output, or the name of one of the agent's files."""
+_QUOTING = (StateError, Damaged, CheckpointDamaged)
+"""These errors may quote a command's output, or the name of one of the agent's files."""
+_EXTERNAL = re.compile(r"the (save|load) of external state \S+ failed")
 
 
 def status_of(driver: Driver, public: bool = False) -> Status:
@@ -55,10 +53,9 @@ def status_of(driver: Driver, public: bool = False) -> Status:
 
 def _obstacle(driver: Driver, public: bool) -> str:
     error = driver.gate.obstacle
-    if not error or not public or isinstance(error, _IN_OUR_OWN_WORDS):
-        return str(error or "")
-    what = "external state cannot be saved or loaded" if isinstance(error, ExternalError) else "state is not ready"
-    return _kind_only(f"the agent waits, as its {what}", str(error))
+    if public and isinstance(error, _QUOTING):
+        return _kind_only("the agent waits, as its state is not ready", str(error))
+    return str(error or "")
 
 
 def _plain_restart(driver: Driver, public: bool) -> str:
@@ -75,7 +72,8 @@ def _checkpoint_error(driver: Driver, public: bool) -> str | None:
 
 
 def _kind_only(what: str, error: str) -> str:
-    kind = outage_named(error)
+    kind, external = outage_named(error), _EXTERNAL.match(error)
+    what += f": {external[0]}" if external else ""
     return f"{what}{f' ({kind})' if kind else ''}; {SEE_STATUS}"
 
 

@@ -167,7 +167,9 @@ def _how_to_undo(history: History, restore: Restore, decision: Decision | None) 
     undo = history.undoable.latest
     if not (decision and is_rollback(decision) and undo and undo.restore == restore and undo.replaced):
         return ""
-    return f". To undo this, run 'rollbackd restore --undo', which brings back checkpoint {undo.replaced}"
+    # The external state that a load overwrites is saved later, in a checkpoint that then becomes the undo.
+    which = "" if history.undoable.loading else f", which brings back checkpoint {undo.replaced}"
+    return f". To undo this, run 'rollbackd restore --undo'{which}"
 
 
 def event_of(sequence: int, record: Record, public: bool = False) -> Event:
