@@ -26,7 +26,7 @@ def _agent(chance: random.Random, serves: bool | None = None) -> Agent:
         serves=serves,
         gap=_between(chance, 5, 300) if serves else _between(chance, 1, 5),
         regular=chance.random() < 0.3 or not serves,
-        startup=chance.choice([0.2, 0.2, 1, 4]),
+        startup=chance.choice([0.2, 0.2, 1, 4, 10]),
         reports=chance.choice(["nothing", "heartbeats", "progress"]),
         saves_request=chance.random() < 0.5,
     )

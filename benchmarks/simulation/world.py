@@ -134,7 +134,7 @@ class World:
         self._poison_left = self._kill_left = True
         self._request = self._after(0) if self.agent.serves else math.inf
         self._ready_since: float | None = None
-        self._up_for = self._stopped = 0.0
+        self._up_for = self._stopped = self._last_ready = 0.0
 
     def run(self, supervisor: Supervisor) -> Outcome:
         now = 0.0
@@ -143,14 +143,14 @@ class World:
             self._note_ready(False, min(self._stopped, self.case.end))
             self._drop_requests(min(now, self.case.end))
         # An agent with a leak works, though the end of the case may find it between two runs.
-        came_back = self.outcome.back >= self.fault.outage[1]
+        came_back = self._last_ready >= self.fault.outage[1]
         self.outcome.works = came_back and not (self.files.poisoned or supervisor.on_trial)
         return self._counted()
 
     def _one_run(self, supervisor: Supervisor, began: float) -> float:
         """Returns when the next run begins."""
         supervisor.start(began)
-        up, end = began + self.agent.startup, self.case.end
+        up, end = began + self.agent.startup * self._chance.uniform(0.75, 1.25), self.case.end
         now, is_up, item = began, False, up + self.agent.gap
         dies, death = self._death_of_run(up)
         while True:
@@ -239,6 +239,7 @@ class World:
             self._ready_since = self.outcome.back = now
         elif not ready and self._ready_since is not None:
             self._up_for, self._ready_since = self._up_for + now - self._ready_since, None
+            self._last_ready = now
 
     def _counted(self) -> Outcome:
         outcome, kept = self.outcome, {files.version for files in self.files.lineage()}

@@ -3,7 +3,7 @@
 import pytest
 
 from rollbackd.journal.lookup import latest_restore
-from rollbackd.journal.records import Damage, Invalid, Restart, Restore, Resumed, Started, Worked
+from rollbackd.journal.records import Claim, Damage, Decision, Invalid, Restart, Restore, Resumed, Started, Worked
 from rollbackd.recovery.lifecycle import (
     Interrupted,
     Running,
@@ -364,6 +364,51 @@ def test_an_accusation_after_work_is_a_new_incident():
     assert (agent.fail("violation", after=500).checkpoint, agent.stage) == (newer, "rolled_back")
 
 
+@pytest.mark.parametrize("unseen", ["a final checkpoint", "two checkpoints", "another owner"])
+def test_an_incident_is_not_reopened_where_there_may_have_been_work_that_nobody_reported(unseen):
+    agent = worked()
+    agent.fail("violation")
+    agent.stay_up(30)
+    if unseen == "another owner":
+        agent.record(Claim(place=""))
+    newer = agent.work(1, kind="final") if "final" in unseen else agent.work(2 if "two" in unseen else 1)
+    assert (agent.fail("violation", after=500).checkpoint, agent.stage) == (newer[-1], "rolled_back")
+
+
+def test_an_accusation_that_keeps_coming_back_while_others_get_answers_stops_costing_their_work():
+    agent, actions = worked(), []
+    for _ in range(4):
+        agent.work(4)
+        actions.append(agent.fail("violation", after=40, worked=True).action)
+    assert actions == ["rollback", "rollback", "rollback", "resume"]
+    again = agent.history.last_failure.model_copy(update={"time": agent.now + 60})
+    assert is_left_running(agent.history, agent.rules, again)
+
+
+def test_proof_that_comes_in_a_hold_is_acted_on_once():
+    agent = worked(attempts=1)
+    agent.fail_until("held")
+    assert agent.fail(evidence="proof").action == "rollback"
+    agent.fail_until("held", evidence="proof")
+    assert agent.decide(evidence="proof").state.stage == "held"
+
+
+def test_a_persons_restore_in_a_trial_is_undone_to_the_newest_state():
+    agent = on_trial_by_use()
+    newest = agent.history.incident.newest
+    agent.carry_out(agent.record(Decision(action="rollback", cause="manual", reason="", checkpoint=2)))
+    assert latest_restore(agent.history)[1] == newest
+
+
+def test_where_the_newest_state_never_comes_up_an_older_one_passes_soon_after_it_has():
+    agent = worked()
+    agent.fail_until("trying", cause="hang", after=300, lived=0, came_up=False)
+    assert (agent.step(Running(20, None, False, False)), agent.step(Running(24, 4, False, False)).action) == (
+        None,
+        "retest",
+    )
+
+
 def test_an_agent_that_stays_up_while_its_turns_fail_is_left_running_on_its_newest_state():
     agent = worked(attempts=2)
     decisions = agent.fail_until("left_running", cause="violation", after=60)
@@ -391,7 +436,7 @@ def test_a_held_agent_is_tried_again_at_intervals_that_double():
     agent, held_for = worked(attempts=1), []
     for _ in range(3):
         began = agent.fail_until("held")[-1].time
-        held_for.append(round((agent.fail_until("trying")[-1].time - began) / 900))
+        held_for.append(round((agent.fail_until("trying")[-1].time - began) / 60))
     assert held_for == [1, 2, 4]
 
 

@@ -77,7 +77,7 @@ class Life:
     def succeed(self, earlier: "Life") -> None:
         """That one ended by asking for a restart, which is no failure, so what it has proved still counts."""
         self._since, self._changed = earlier._since, earlier._changed
-        if earlier.worked(self.began):
+        if earlier.worked(math.inf):  # it did not fail, so its last changes count too
             self.work.inherit()
         self._candidates = earlier._candidates | self._candidates
         spans = earlier._spans(without_progress=False)
@@ -153,6 +153,11 @@ class Life:
         if not found:
             self.sessions.settle(now)
         return found
+
+    @property
+    def since(self) -> float:
+        """When it was last started other than at its own request."""
+        return self._since
 
     @property
     def always_beats(self) -> bool:

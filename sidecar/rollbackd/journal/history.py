@@ -7,6 +7,7 @@ from rollbackd.journal.ledger import Ledger
 from rollbackd.journal.reasons import R, blanked
 from rollbackd.journal.records import (
     Armed,
+    Checkpoint,
     Claim,
     Closed,
     Damage,
@@ -72,6 +73,7 @@ class History(Recoveries):
         match record:
             case Claim():
                 self.owner, self.retention = owner, record.retention or self.retention
+                self.closed_incident = None  # the last owner may not have recorded all the work that it saw
             case Forked():
                 self.forked, self.ledger = record, Ledger.of_fork(record.seen, record.effects)
             case Armed():
@@ -83,6 +85,9 @@ class History(Recoveries):
                 self._drop_pending()
             case Up():
                 self.outcomes.came_up(record)
+            case Checkpoint():
+                self._note_change(record)
+                self._catalogue(record)
             case Worked():
                 self._worked()
             case Stopped():

@@ -35,6 +35,10 @@ class Incident:
     """Hashes of the progress that its runs have reported."""
     worked: bool = False
     """Whether the agent has done work since the last failure or restore."""
+    restored_at: float = 0
+    """The time of its latest restore."""
+    changes: int = 0
+    """How many checkpoints with new content have been taken since it was closed."""
     reopened_at: int | None = None
     """If it was closed and then went on: the first failed state after that."""
 

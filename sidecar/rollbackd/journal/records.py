@@ -280,6 +280,8 @@ class Failure(_Record):
     """From the start of the run to the failure's detection."""
     lived: float = 0
     """From the end of the agent's start-up to the onset."""
+    came_up: bool = True
+    """Whether the agent finished starting."""
     worked: bool = False
     """Whether the run did work."""
     steps: tuple[str, ...] = ()

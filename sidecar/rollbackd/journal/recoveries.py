@@ -128,6 +128,8 @@ class Recoveries(Catalogue):
             return
         self.decision = decision
         if decision.cause == "manual":
+            if incident and incident.state.stage == "trying":
+                self.undoable.set_aside = incident.newest
             self._end_incident(None)
         if decision.action == "drill":
             self.drill = Drill(decision)
@@ -162,6 +164,17 @@ class Recoveries(Catalogue):
         if self.incident:
             self.incident.worked = True
 
+    def _note_change(self, checkpoint: Checkpoint) -> None:
+        """A change may be work that no run lasted long enough to report, and nothing may discard that by mistake."""
+        parent = self.checkpoints.get(checkpoint.parent or 0)
+        if checkpoint.kind == "failed" or checkpoint.aside or (parent and parent.sha256 == checkpoint.sha256):
+            return
+        if closed := self.closed_incident:
+            closed.changes += 1
+        # A single checkpoint may hold only a request that the agent is about to fail on.
+        if checkpoint.kind == "final" or (closed and closed.changes > 1):
+            self._worked()
+
     def _resumed(self, resumed: Resumed) -> None:
         self.stopped_at = None
         if resumed.edited:
@@ -187,7 +200,7 @@ class Recoveries(Catalogue):
             self._rewind_ledger(checkpoint)
         self.undoable.restored(restore, self.pending, self)
         if self.pending and self.pending.checkpoint and self.incident and not self.pending.session:
-            self._moved(self.incident, self.pending)
+            self._moved(self.incident, self.pending, restore.time)
         if self.pending:
             self._carried_out(self.pending, restore)
         if restore.load:
@@ -198,7 +211,7 @@ class Recoveries(Catalogue):
         self.volumes = restore.volumes
         self.damaged.discard(restore.checkpoint)
 
-    def _moved(self, incident: Incident, decision: Decision) -> None:
+    def _moved(self, incident: Incident, decision: Decision, time: float) -> None:
         """A decision's restore has taken the agent from one of the incident's states to another."""
         left_newest, older = incident.on_newest, incident.state.older
         left = (self.undoable.latest and self.undoable.latest.replaced) or self.head
@@ -207,7 +220,7 @@ class Recoveries(Catalogue):
         elif older and left:
             incident.tips = {**incident.tips, older: left}
         self._enter(incident, decision.state or state_after(decision, incident))
-        incident.worked = False
+        incident.worked, incident.restored_at = False, time
         # However many states were tried, there is one thing to undo, and nothing once the newest state is back.
         if incident.state.older is None:
             self.undoable.cancel()
@@ -266,4 +279,4 @@ class Recoveries(Catalogue):
             self.bad -= incident.marked
             incident.marked = set()
         if incident and if_reopened and not incident.worked:
-            incident.state, self.closed_incident = if_reopened, incident
+            incident.state, incident.changes, self.closed_incident = if_reopened, 0, incident

@@ -25,6 +25,8 @@ class Undoable:
     """The newest checkpoint at the last restore of any kind, or load."""
     loading: bool = False
     """Whether the external state has yet to follow `latest`."""
+    set_aside: int | None = None
+    """The newest state, while a person's restore waits to take the place of a trial's older one."""
 
     def restored(self, restore: Restore, decision: Decision | None, before: Catalogue) -> None:
         """Passes over the filling of a new volume, and a drill's two restores, which cancel out."""
@@ -33,7 +35,7 @@ class Undoable:
         states = (c for c in since if c.parent == before.head and c.label != HALF_RESTORED)
         aside = [checkpoint for checkpoint in states if checkpoint.kind in ("failed", "adopted")]
         replaced = aside[0].number if aside else before.head if before.head != restore.checkpoint else None
-        self.newest = before.newest
+        replaced, self.set_aside, self.newest = self.set_aside or replaced, None, before.newest
         if decision and decision.checkpoint:
             if decision.action != "drill":
                 self.latest, self.loading = Undo(restore, replaced, decision.paths, decision.session), restore.load

@@ -17,8 +17,11 @@ FAILURES_IN_A_ROW = 3
 FAILURES_IN_A_ROW_IF_CHRONIC = 12
 """For an agent that is known to fail now and then, and to work in between."""
 FAR_LONGER = 30
+"""A working run that lasted this many times as long as the failing ones does not explain them."""
 SIMILAR = 1.1
 """Two run lengths within this ratio of each other are taken to have one cause."""
+SIMILAR_LOADING = 2
+"""The same, for runs so short that the agent may still have been loading."""
 MAX_RELAPSES = 3
 
 
@@ -32,6 +35,11 @@ class Timers:
     def soon(self) -> float:
         """5 s. An agent that fails within this of coming up fails at the start."""
         return max(self.confirm_after / 6, 1)
+
+    @property
+    def loading(self) -> float:
+        """30 s. An agent that does not show when it is up may still be starting for this long."""
+        return 6 * self.soon
 
     @property
     def slack(self) -> float:
@@ -72,6 +80,7 @@ def with_run(failure: Failure, life: Life, detected: float) -> Failure:
     about = {
         "uptime": max(0.0, detected - life.began),
         "lived": 0.0 if up is None else max(0.0, onset - up),
+        "came_up": up is not None,
         "worked": life.worked(onset, survived),
         "steps": life.work.steps,
     }
@@ -103,10 +112,13 @@ def pattern_of(incident: Incident, state: RecoveryState, timers: Timers) -> tupl
     if not recent or state.needs_use:
         return "on_use", 0
     uptimes = [failure.uptime for failure in recent]
-    margin = 2 * max(uptimes) + timers.slack
+    # Where no run came up, coming up is already what they could not do.
+    margin = 2 * max(each.uptime if each.came_up else 0 for each in recent) + timers.slack
     if all(failure.lived <= timers.soon for failure in recent):
         return "at_start", margin
-    if len(recent) > 1 and max(uptimes) <= SIMILAR * min(uptimes):
+    # The time that an agent takes to load varies more than the time that a leak takes to kill it.
+    spread = SIMILAR_LOADING if max(uptimes) <= timers.loading else SIMILAR
+    if len(recent) > 1 and max(uptimes) <= spread * min(uptimes):
         return "timed", margin
     return "on_use", 0
 
@@ -186,10 +198,13 @@ def _why_over(incident: Incident, failure: Failure, timers: Timers) -> str | Non
         return "the previous revision fails too"
     if state.stage == "trying":
         return None
+    if state.stage in ("held", "left_running") and failure.evidence == "proof":
+        already_known = any(each.evidence == "proof" for each in (incident.first, *incident.failures))
+        return None if already_known else "its state has now been proved bad"
     if state.stage == "returned" and not is_excused(failure, state, timers):
         timed = state.pattern != "on_use"
         # Work done within the margin does not show a cure: the newest state might have done it too.
-        if timed and failure.uptime < state.margin and same_cause:
+        if timed and same_cause and (failure.uptime < state.margin or not failure.came_up):
             return None
         if timed or not same_cause:
             return "the agent has failed in another way since its rollback"

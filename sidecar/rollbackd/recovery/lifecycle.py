@@ -38,6 +38,7 @@ JITTER = 0.1
 RETESTS = 3
 FAILURES_TO_CONVICT, FAILURES_TO_CONVICT_IF_SLOW = 10, 7
 """Of the newest state, in all. A fault that fails half of all starts gets that far once in 512 times, or in 64."""
+RELAPSED = f"the same failure came back soon after each of {evidence.MAX_RELAPSES} rollbacks"
 CLOSE_ENOUGH = 1.05
 """Where trials are slow, bisection stops once the loss is within this ratio of the least that it can be."""
 
@@ -73,7 +74,8 @@ class Running(NamedTuple):
 
     @classmethod
     def of(cls, life: Life, now: float) -> "Running":
-        uptime, up, worked = now - life.began, life.work.up, life.worked(now, 0)
+        uptime, worked = now - life.since, life.worked(now, 0)
+        up = life.work.up if life.since == life.began else life.since
         # An agent that sends heartbeats only while it works may not send any more for hours.
         settled = worked and "progress" not in life.armed and uptime >= life.start.confirm_after
         return cls(uptime, None if up is None else now - up, worked, life.confirmed or settled)
@@ -83,6 +85,8 @@ class Interrupted(NamedTuple):
     """The process that ran a trial is stopping, or has gone."""
 
     reason: str
+    drops_pending: bool = False
+    """Whether a step that has been decided cannot be carried out either."""
 
 
 class Unrestorable(NamedTuple):
@@ -102,7 +106,7 @@ def next_step(history: History, rules: Rules, facts: Facts, now: float) -> Decis
         case Running():
             return machine.while_running(facts)
         case Interrupted():
-            return machine.after_interruption(facts.reason)
+            return machine.after_interruption(facts)
         case Unrestorable():
             return machine.instead_of_pending()
 
@@ -132,15 +136,19 @@ def may_lapse(incident: Incident, pending: Decision, run: Running) -> bool:
 
 
 def in_short_trial(history: History) -> bool:
-    """Whether the agent must be kept from requests and from effects, which is so for a few seconds at a time."""
+    """Whether a trial of the start is under way. The agent then gets no requests, and an older state no effects."""
     state = history.incident.state if history.incident else None
     return state is not None and state.stage in ("trying", "retesting") and state.pattern == "at_start"
 
 
 def is_left_running(history: History, rules: Rules, failure: Failure) -> bool:
     """Whether an accusation is only recorded, because no older state has cured the same one."""
-    incident = history.incident
-    if not (incident and incident.state.stage == "left_running" and failure.evidence == "accusation"):
+    incident, last = history.incident, history.last_failure
+    if failure.evidence != "accusation" or not last:
+        return False
+    if last.relapses >= evidence.MAX_RELAPSES and failure.time - last.time < rules.timers.excuses:
+        return True
+    if not (incident and incident.state.stage == "left_running"):
         return False
     return not (failure.worked or incident.worked or _new_round_is_due(incident, rules, failure.time))
 
@@ -157,7 +165,14 @@ def _new_round_is_due(incident: Incident, rules: Rules, now: float) -> bool:
     state = incident.state
     if state.gave_up is None or incident.first.relapses >= evidence.MAX_RELAPSES:
         return False
-    return now - state.gave_up >= rules.timers.excuses * 2.0 ** min(state.rounds, 30)
+    is_cheap = state.pattern == "at_start" and state.stage == "held" and not rules.replaces_pods
+    first_wait = rules.recover.hold_retry if is_cheap else rules.timers.excuses
+    return now - state.gave_up >= first_wait * 2.0 ** min(state.rounds, 30)
+
+
+def _starts_since_trials_began(state: RecoveryState) -> int:
+    """The back-off begins again with the first trial, or fresh poison would take minutes to cure."""
+    return max(state.trials, len(state.failed), state.failures - FAILURES_TO_CONVICT)
 
 
 def _with(state: RecoveryState, **changes: Any) -> RecoveryState:
@@ -184,7 +199,7 @@ class _Machine:
             return self._after_giving_up(state, excused)
         if action == "ignore":
             return self._restart(state, f"recover.actions.{failure.cause} is ignore")
-        if excused and state.stage != "on_fallback":
+        if excused and (state.stage != "on_fallback" or failure.evidence == "outage"):
             return self._excuse(state)
         if action == "hold":
             return self.hold(state, f"recover.actions.{failure.cause} is hold")
@@ -206,10 +221,11 @@ class _Machine:
         state, timers = self.incident.state, self.rules.timers
         timed = state.pattern != "on_use"
         survived = timed and run.up_for is not None and run.up_for >= timers.slack and run.uptime >= state.margin
+        patience = max(timers.unused * 2.0 ** min(state.unused, 30), 2 * state.margin)
         match state.stage:
             case "trying" if run.worked or survived:
                 return self._older_passed(state, run.worked)
-            case "trying" if run.uptime >= max(timers.unused * 2.0 ** min(state.unused, 30), 2 * state.margin):
+            case "trying" if self.now - self.incident.restored_at >= patience:
                 reason = f"nothing has used checkpoint {state.older}, so its trial shows nothing"
                 return self._restart(_with(state, unused=state.unused + 1), reason)
             case "trying":
@@ -231,12 +247,13 @@ class _Machine:
         reason = "the agent works again" if run.worked else "the agent is up again"
         return self._close(run, reason, self._state_if_reopened(state))
 
-    def after_interruption(self, reason: str) -> Decision | None:
+    def after_interruption(self, interruption: Interrupted) -> Decision | None:
         state, pending = self.incident.state, self.history.pending
-        decided = pending.state if pending and pending.checkpoint else None
+        decided = pending.state if pending and pending.checkpoint and not interruption.drops_pending else None
         if (decided or state).stage != "trying":
             return None
-        return self.to_newest(_with(state, stage="restarting", passed=None), f"the trial was cut short: {reason}")
+        reason = f"the trial was cut short: {interruption.reason}"
+        return self.to_newest(_with(state, stage="restarting", passed=None), reason)
 
     def instead_of_pending(self) -> Decision:
         pending = self.history.pending
@@ -276,7 +293,7 @@ class _Machine:
         older, state = state.older, self._blaming_older(state)
         if state.passed:
             return self._refine(state)
-        if self._pattern(state)[0] == "at_start" and not self._is_slow(state):
+        if self._pattern(state)[0] == "at_start" and not self._is_slow():
             # The back-off is spent on the newest state, so that an outage seldom ends on an older one.
             return self._restart(state, f"checkpoint {older} fails too")
         return self._search(state)
@@ -305,7 +322,7 @@ class _Machine:
 
     def _excuse(self, state: RecoveryState) -> Decision:
         reason = self._failure.because
-        if state.stage == "returned":  # the evidence for that rollback stands
+        if state.stage in ("returned", "on_fallback"):  # the reasons for those stand
             return self._decide("restart", state, reason, wait=self._back_off(len(self.incident.failures)))
         if state.stage == "retesting":
             return self.to_newest(state, reason, wait=self._back_off(len(self.incident.failures)))
@@ -324,6 +341,8 @@ class _Machine:
     def _roll_back(self, state: RecoveryState) -> Decision:
         """One step back with no trial, on proof or an accusation."""
         failure, attempts = self._failure, self.rules.recover.attempts
+        if failure.evidence != "proof" and failure.relapses >= evidence.MAX_RELAPSES:
+            return self._give_up(state, RELAPSED)
         onset = self.incident.onset if failure.cause == "alert" or state.failed else failure.onset
         numbers = search.from_before(self.history, self._eligible, onset, wholly=True)
         number = search.next_older(numbers, state.failed, attempts)
@@ -338,7 +357,7 @@ class _Machine:
     def _search(self, state: RecoveryState) -> Decision:
         """Tries the next older state, going further back each time."""
         if self.incident.first.relapses >= evidence.MAX_RELAPSES:
-            return self._give_up(state, f"the same failure came back soon after {evidence.MAX_RELAPSES} rollbacks")
+            return self._give_up(state, RELAPSED)
         # What came after the first failure is left to the bisection, as it mostly holds only failed requests.
         older = [each for each in self._eligible if each.number < (self.incident.failed_state or 0)]
         numbers = search.from_before(self.history, older, self.incident.onset, wholly=False)
@@ -367,10 +386,12 @@ class _Machine:
         """The newest state is to blame. Looks for a newer state that passes, where that costs no requests."""
         assert state.passed
         passed, on_it = state.passed, state.older == state.passed
-        cheap = state.pattern == "at_start" or (state.pattern == "timed" and not state.passed_by_work)
+        # Regular requests make failures on use look timed, but then the older state passes only after a wait.
+        by_request = state.passed_by_work and state.margin > 2 * self.rules.timers.loading
+        cheap = state.pattern == "at_start" or (state.pattern == "timed" and not by_request)
         numbers = [checkpoint.number for checkpoint in self._eligible]
         number = search.next_newer(numbers, state.passed, state.failed, state.doubtful)
-        if number and cheap and not (self._is_slow(state) and self._is_close_enough(state)):
+        if number and cheap and not (self._is_slow() and self._is_close_enough(state)):
             doubtful = tuple(each for each in state.doubtful if each != number)
             return self._try(
                 _with(state, doubtful=doubtful), number, f"checkpoint {state.passed} passed, and this one has more work"
@@ -400,7 +421,7 @@ class _Machine:
         """`at_most` shortens the back-off, so that a trial is not put off for longer than it must be."""
         first, policy = self.incident.first, self.rules.recover
         if state.trials or state.failed:
-            earlier = max(state.trials, len(state.failed), state.failures - FAILURES_TO_CONVICT)
+            earlier = _starts_since_trials_began(state)
             wait = delay(policy, earlier, self.jitter) if state.pattern == "at_start" else self._back_off(earlier)
         else:
             chronic = first.repeats if first.lived <= self.rules.timers.soon else 0
@@ -412,7 +433,11 @@ class _Machine:
         reason = self._why_nothing_to_try(state)
         # Plain restarts go on for a while, since at an installation what the agent needs is often not up yet.
         patient = self._failure.evidence != "accusation" and not (state.proved and state.failed)
-        if patient and state.failures <= self.rules.recover.attempts:
+        policy = self.rules.recover
+        # With few states to try, a hold would come while the back-off is still far shorter than its wait.
+        ran_out = 0 < state.trials < policy.attempts and state.failures < 3 * FAILURES_TO_CONVICT
+        early = ran_out and delay(policy, _starts_since_trials_began(state)) < min(policy.max_delay, policy.hold_retry)
+        if patient and (early or state.failures <= policy.attempts):
             return self._restart(state, reason)
         return self._give_up(state, reason)
 
@@ -505,7 +530,7 @@ class _Machine:
     def _is_convicted(self, state: RecoveryState) -> bool:
         if state.pattern != "at_start":
             return state.retests >= (1 if state.passed_by_work else RETESTS)
-        needed = FAILURES_TO_CONVICT_IF_SLOW if self._is_slow(state) else FAILURES_TO_CONVICT
+        needed = FAILURES_TO_CONVICT_IF_SLOW if self._is_slow() else FAILURES_TO_CONVICT
         return state.retests >= RETESTS and state.failures >= needed
 
     def _is_close_enough(self, state: RecoveryState) -> bool:
@@ -514,12 +539,10 @@ class _Machine:
         lost = partial(self.history.work_lost, newest)
         return bound is not None and lost(passed) <= CLOSE_ENOUGH * lost(bound)
 
-    def _is_slow(self, state: RecoveryState) -> bool:
+    def _is_slow(self) -> bool:
         """Whether each attempt takes a new pod or more than seconds, so that fewer are made."""
-        return (
-            self.rules.replaces_pods
-            or self._pattern(state)[1] > 3 * self.rules.timers.slack + self.rules.timers.confirm_after
-        )
+        timers = self.rules.timers
+        return self.rules.replaces_pods or self._failure.uptime > timers.slack + timers.confirm_after / 2
 
     def _pattern(self, state: RecoveryState) -> tuple[Pattern, float]:
         return evidence.pattern_of(self.incident, state, self.rules.timers)

@@ -70,6 +70,11 @@ def decide_restore(recovery: Recovery, number: int, call: RestoreCall) -> Restor
     undo = None
     find_checkpoint(history, number)  # a prune may have come between
     check_restore(recovery, call)
+    newest = history.incident.newest if history.incident and recovery.on_trial else None
+    if newest and call.paths:
+        raise RollbackdError(
+            "an older state is being tried. Try again when that is over, or restore a whole checkpoint."
+        )
     if not checkpoints.half_restored:
         checkpoints.renew_dumps()
         capture = checkpoints.capture(thoroughly=True)
@@ -93,12 +98,14 @@ def decide_restore(recovery: Recovery, number: int, call: RestoreCall) -> Restor
         ),
     )
     recovery.plain = None
-    return RestoreAnswer(checkpoint=number, undo=undo, done=False)
+    return RestoreAnswer(checkpoint=number, undo=newest or undo, done=False)
 
 
 def restore(recovery: Recovery, number: int, call: RestoreCall) -> RestoreAnswer:
     """With the agent stopped. If it fails with no file changed, nothing is left pending and a hold goes on."""
     history = recovery.journal.history
+    if not recovery.checkpoints.half_restored:
+        recovery.end_trial("a restore was asked for")
     before, waiting = history.decision, history.pending
     if call.paths and not recovery.prepared:
         check_restore(recovery, call)

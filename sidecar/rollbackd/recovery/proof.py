@@ -1,6 +1,9 @@
 """Finds proof in a saved state that it is bad: a JSON file that has just been cut short, or no files at all."""
 
+from itertools import groupby
+
 from rollbackd.checkpoint.checkpoints import Checkpoints
+from rollbackd.journal.history import History
 from rollbackd.journal.records import Checkpoint, Failure
 from rollbackd.protocol.signals import one_line
 from rollbackd.recovery.steps import Recovery
@@ -18,15 +21,12 @@ def examined(checkpoints: Checkpoints, failure: Failure, state: Checkpoint, rece
     """The failure, with proof if its state has any. A file counts if it was torn no more than `recent` before."""
     if paths := _just_cut_short(checkpoints, state, failure.onset - recent):
         return with_proof(failure, CUT_SHORT, f"{paths[0]!r} is cut short")
-    earlier = (each for each in checkpoints.journal.history.lineage(state.parent) if each.files > each.dump_files)
-    before = next(earlier, None)
-    # An agent that has wiped its state would start well on nothing, and its work would be gone.
-    if before and state.files == state.dump_files:
+    if _was_wiped(checkpoints.journal.history, state):
         return with_proof(failure, "the state was wiped")
     return failure
 
 
-def roll_back_if_cut_short(recovery: Recovery) -> None:
+def fail_if_cut_short(recovery: Recovery) -> None:
     """Before a start. Whatever killed the agent in the middle of a write may have killed its sidecar too."""
     history, checkpoints = recovery.journal.history, recovery.checkpoints
     head = history.checkpoints.get(history.head or 0)
@@ -39,7 +39,13 @@ def roll_back_if_cut_short(recovery: Recovery) -> None:
         failure = Failure(cause="violation", detail=detail, onset=head.time, revision=revision, checkpoint=head.number)
         recovery.record(with_proof(failure, CUT_SHORT))
         recovery.decide(failure.cause)
-        recovery.restore()
+
+
+def _was_wiped(history: History, state: Checkpoint) -> bool:
+    """An agent would start well on nothing, with its work gone. A folder that has been emptied before is a queue."""
+    has_files = (each.files > each.dump_files for each in history.lineage(state.number))
+    spells = [filled for filled, _ in groupby(has_files)]
+    return spells in ([False, True], [False, True, False])
 
 
 def _just_cut_short(checkpoints: Checkpoints, state: Checkpoint, since: float) -> list[str]:

@@ -309,7 +309,7 @@ class Recovery:
 
     def _take_way_back(self, reason: str) -> bool:
         """Puts the newest state back from a local copy. The records wait until the store can take them."""
-        decision = self._decision_on(Interrupted(reason))
+        decision = self._decision_on(Interrupted(reason, drops_pending=True))
         if not (decision and decision.checkpoint and self.checkpoints.take_way_back()):
             return False
         with suppress(OSError, StateError):  # without it, the next start stores these files and restores the newest
@@ -326,7 +326,7 @@ class Recovery:
         if not self.on_trial or self.checkpoints.half_restored:
             return
         ended = all(volume.ended_trial == self._trial_name for volume in volumes)
-        if ended and (decision := self._decision_on(Interrupted(WAS_STOPPED))):
+        if ended and (decision := self._decision_on(Interrupted(WAS_STOPPED, drops_pending=True))):
             self._queue_as_restored(decision)
             self.journal.flush()
 

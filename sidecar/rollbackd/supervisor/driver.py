@@ -190,7 +190,7 @@ class Driver(ABC):
         if not self.journal.claimed or self.validation.is_pending(life.start.checkpoint):
             return
         self._note_work(life)
-        if history.incident and not recovery.journal_is_behind:
+        if not recovery.journal_is_behind and history.incident:  # in this order, as a flush may come between
             step = next_step(history, recovery.rules, Running.of(life, time.monotonic()), time.time())
             if isinstance(step, Decision):
                 await self.move_on(step)

@@ -10,7 +10,7 @@ from rollbackd.journal.records import Closed
 from rollbackd.journal.writer import Fenced, Leased
 from rollbackd.recovery.decided import NeedsNewPod
 from rollbackd.recovery.launched import suspects_launcher
-from rollbackd.recovery.proof import roll_back_if_cut_short
+from rollbackd.recovery.proof import fail_if_cut_short
 from rollbackd.recovery.revisions import close_outdated_incident, note_revision
 from rollbackd.recovery.startup import OtherFiles, note_edits
 from rollbackd.store.interface import StoreError
@@ -20,6 +20,7 @@ from rollbackd.views.events import describe_decision
 
 log = logging.getLogger(__name__)
 
+AT_ONCE = 0.001
 LEASE_RETRY = 0.25
 STORE_RETRY = 1.0
 STATE_RETRY = 5.0
@@ -44,6 +45,8 @@ class Gate:
         sidecar, was_prepared = self._sidecar, self._sidecar.recovery.prepared
         if wait := await self._attempt(self._make_ready, self.externals.settle):
             return wait
+        if (pending := sidecar.recovery.pending) and pending.checkpoint and not sidecar.recovery.plain:
+            return AT_ONCE  # it has just been decided, and the person at the terminal may have to agree to it
         if sidecar.journal.history.held and (held := sidecar.journal.history.decision) and not was_prepared:
             log.warning("%s", describe_decision(held))
         if (wait := sidecar.recovery.start_at - time.time()) > 0:
@@ -90,7 +93,7 @@ class Gate:
             note_edits(journal)
             note_revision(recovery, self._sidecar.policy.upgrade.revert)
         close_outdated_incident(recovery, self._sidecar.setup.container_hash)
-        roll_back_if_cut_short(recovery)
+        fail_if_cut_short(recovery)
         if not self._sidecar.setup.runner and suspects_launcher(journal.history):
             journal.append(Closed(confirmed=False, reason="the agent no longer runs under the launcher"))
         recovery.remove_transient()

@@ -60,7 +60,7 @@ class Judge:
                 violation = Violation(verdict.violation, checkpoint.time)
             else:
                 self._look_for_shrink(checkpoint, measure)
-        # One that was good is left to the ladder, which clears its marks if the state was not the cause.
+        # One that was good is left to the lifecycle, which clears its marks if the state was not the cause.
         if violation and history.verdict(checkpoint.number) == "candidate":
             sidecar.queue(Invalid(checkpoint=checkpoint.number, detail=violation.detail))
         return violation

@@ -177,7 +177,7 @@ class Response:
         self._tell("failure", failure, decision)
         if failure.fallback:
             self._tell("fallbackFailed", failure, decision)
-        if decision and decision.state and decision.state.gave_up == decision.time:
+        if decision and decision.state and decision.state.gave_up == decision.time and not decision.state.rounds:
             self._tell("exhausted", failure, decision)
 
     async def _examined(self, failure: Failure, saved: Checkpoint) -> Failure:
