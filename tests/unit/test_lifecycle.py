@@ -436,7 +436,7 @@ def test_a_held_agent_is_tried_again_at_intervals_that_double():
     agent, held_for = worked(attempts=1), []
     for _ in range(3):
         began = agent.fail_until("held")[-1].time
-        held_for.append(round((agent.fail_until("trying")[-1].time - began) / 60))
+        held_for.append(round((agent.fail_until("trying")[-1].time - began) / 120))
     assert held_for == [1, 2, 4]
 
 

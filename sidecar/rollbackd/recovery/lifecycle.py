@@ -166,7 +166,7 @@ def _new_round_is_due(incident: Incident, rules: Rules, now: float) -> bool:
     if state.gave_up is None or incident.first.relapses >= evidence.MAX_RELAPSES:
         return False
     is_cheap = state.pattern == "at_start" and state.stage == "held" and not rules.replaces_pods
-    first_wait = rules.recover.hold_retry if is_cheap else rules.timers.excuses
+    first_wait = 2 * rules.recover.hold_retry if is_cheap else rules.timers.excuses
     return now - state.gave_up >= first_wait * 2.0 ** min(state.rounds, 30)
 
 
@@ -413,7 +413,9 @@ class _Machine:
         going_back = revert(self.history, self.incident, self.rules.recover.max_loss, self.now, rollback_failed)
         if not going_back or self._failure.evidence == "error":
             return None
-        return going_back.model_copy(update={"state": _with(state, stage="reverted", older=going_back.checkpoint)})
+        # What the new revision failed on may be sound under the old one.
+        reverted = _with(state, stage="reverted", older=going_back.checkpoint, failed=(), doubtful=())
+        return going_back.model_copy(update={"state": reverted})
 
     # Steps on the newest state
 

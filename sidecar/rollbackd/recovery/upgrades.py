@@ -40,7 +40,7 @@ def revert(history: History, incident: Incident, max_loss: float, now: float, ro
         return None
     if history.work_lost(incident.newest, target.number) > max_loss:
         return None
-    why = "an alert fires for it" if failure.cause == "alert" else "a rollback did not cure it"
+    why = "an alert fires for it" if failure.cause == "alert" else "no older state has cured it"
     return Decision(
         time=now,
         action="revert",

@@ -98,8 +98,7 @@ class Driver(ABC):
     @property
     def hidden_for_trial(self) -> bool:
         """The newest state's retest gets no requests either, or the two would not be compared fairly."""
-        decidable = not (self.sidecar.store_error or self.recovery.journal_is_behind)
-        return decidable and in_short_trial(self.journal.history)
+        return not self.sidecar.store_error and in_short_trial(self.journal.history)
 
     def may_serve(self, life: Life) -> bool:
         """A new revision that has failed stays out of its Service for a while, which also holds up the rollout."""

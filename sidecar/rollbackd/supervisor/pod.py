@@ -102,7 +102,9 @@ class PodDriver(Driver):
 
     def new_exit(self) -> tuple[Exit, str] | None:
         """The reported exit and its key, until the marker says that it is handled."""
-        if not (exited := self.report and self.report.exit):
+        # Only the journal knows of an exit that the last sidecar recorded just before it was killed.
+        can_tell = self.journal.claimed or self.sidecar.store_error
+        if not (can_tell and (exited := self.report and self.report.exit)):
             return None
         key = f"{self.journal.owner}/{exited.container}/{exited.restart_count}"
         return None if key in (self.markers.marker.handled_exit, self.journal.history.failure_key) else (exited, key)
