@@ -3,4 +3,4 @@ state:
 store:
   url: refunds/store
 recover:
-  actions: {crash: rollback} # by default the first crash gets a plain restart
+  actions: {crash: rollback} # by default a crash gets a plain restart
