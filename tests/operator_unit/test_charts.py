@@ -94,7 +94,8 @@ async def test_an_init_stays_pid_1_if_there_is_no_command_or_the_policy_says_rep
     result = await admitted(server, plain)
 
     [before], [after] = plain["spec"]["containers"], result["spec"]["containers"]
-    assert {field for field in after if after[field] != before.get(field)} == {"env", "volumeMounts"}
+    changed = {field for field in after if after[field] != before.get(field)}
+    assert changed == {"env", "volumeMounts", "terminationMessagePolicy"}
     assert (injection_of(result).mode, sidecar(result)["securityContext"]["runAsUser"]) == ("replace", 0)
 
 
