@@ -46,12 +46,12 @@ def test_a_jump_is_no_failure_and_a_rollback_after_it_restores_the_newest_good_s
     assert (history.recoveries, blames_nothing(history)) == ({("crash", "rollback"): 1}, True)
 
 
-def test_after_a_jump_back_the_ladder_still_goes_from_newer_to_older():
+def test_after_a_jump_back_trials_still_go_from_newer_to_older():
     agent = Agent()
     agent.now = 2 * DAY
     agent.work(3)
     agent.now = DAY
-    assert agent.ladder(since=DAY)[0] == [3, 2, 1]
+    assert agent.tried() == [3, 2, 1]
 
 
 @pytest.mark.parametrize("restarted", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -8,6 +8,8 @@ from pathlib import Path
 from tests.parts.ports import free_port
 
 ROOT = Path(__file__).parents[2]
+AT_FIRST_CRASH = {"actions": {"crash": "rollback"}}
+"""For `recover`. A rollback then needs no trial."""
 
 
 @contextmanager
@@ -20,11 +22,16 @@ def operator(port):
             process.kill()
 
 
+def crash(pod):
+    pod.write(poison="crash")
+    pod.report_exit()
+
+
 def roll_back(old, new):
     """Into the pod `new`, later than the objective allows."""
-    old.start_sidecar().start_agent()
+    old.start_sidecar(recover=AT_FIRST_CRASH).start_agent()
     old.good(memory="turn 1")
-    old.crash_twice()
+    crash(old)
     old.status_until(lambda status: status["replace"])
     old.delete()
-    assert new.start_sidecar(recover={"objective": 0.001}).start_agent() == {"memory": "turn 1"}
+    assert new.start_sidecar(recover=AT_FIRST_CRASH | {"objective": 0.001}).start_agent() == {"memory": "turn 1"}

@@ -1,5 +1,6 @@
 """From a real sidecar, through a real Prometheus and Alertmanager, to a receiver."""
 
+from tests.monitoring.programs import AT_FIRST_CRASH, crash
 from tests.parts.bench import NEVER
 from tests.parts.keeper import packs_of
 from tests.parts.pod import Pod
@@ -7,7 +8,7 @@ from tests.parts.prometheus import OUR_RULES, alertmanager, prometheus
 from tests.parts.waiting import until
 
 ROLLED_BACK = "RollbackdAgentRolledBack"
-POLICY = {"checkpoint": {"interval": NEVER}}
+POLICY = {"checkpoint": {"interval": NEVER}, "recover": AT_FIRST_CRASH}
 
 
 def received(server, name):
@@ -20,7 +21,7 @@ def follow(watcher, pod):
     until(lambda: watcher.query(f'rollbackd_last_rollback_timestamp_seconds{{pod="{pod.uid}"}}'), "a scrape")
 
 
-def test_p8_a_rollback_that_replaces_the_pod_pages_once_and_outlasts_the_next_replacement(
+def test_a_rollback_that_replaces_the_pod_pages_once_and_outlasts_the_next_replacement(
     benches, store, server, tmp_path
 ):
     old = benches(store, Pod).start_sidecar(**POLICY)
@@ -33,7 +34,7 @@ def test_p8_a_rollback_that_replaces_the_pod_pages_once_and_outlasts_the_next_re
         follow(watcher, old)
         assert not watcher.query('ALERTS{agent="agent", alertstate="firing"}')
 
-        old.crash_twice()
+        crash(old)
         old.status_until(lambda status: status["replace"])
         old.delete()
         new = benches(store, Pod).start_sidecar(**POLICY)
@@ -58,11 +59,11 @@ def test_p8_a_rollback_that_replaces_the_pod_pages_once_and_outlasts_the_next_re
         assert received(server, ROLLED_BACK) == [page]
 
 
-def test_p8_a_rollback_pages_though_the_pod_that_made_it_was_never_scraped(benches, store, server, tmp_path):
+def test_a_rollback_pages_though_the_pod_that_made_it_was_never_scraped(benches, store, server, tmp_path):
     old = benches(store, Pod).start_sidecar(**POLICY)
     old.start_agent()
     old.good(memory="turn 1")
-    old.crash_twice()
+    crash(old)
     old.status_until(lambda status: status["replace"])
     old.delete()
     restoring = benches(store, Pod).start_sidecar(**POLICY)
@@ -89,7 +90,7 @@ def test_damage_that_a_recovery_meets_fires_its_alert(benches, store, tmp_path):
 
         packs_of(store, pod.history().checkpoints[newest])[0].unlink()
         pod.write(memory="turn 3")
-        pod.crash_twice()
+        crash(pod)
         until(lambda: watcher.firing("RollbackdCheckpointDamaged"), "the alert")
         assert not watcher.firing("RollbackdFailedStateNotSaved")
 

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from tests.monitoring.programs import AT_FIRST_CRASH, crash
 from tests.parts.bench import NEVER, rollbackd
 from tests.parts.pod import Pod
 
@@ -33,11 +34,11 @@ def operator_that(does, code=0):
 def test_a_sidecar_tells_of_a_failure_in_json_and_answers_a_person_in_text(benches, store, monkeypatch):
     monkeypatch.setenv("TZ", "Asia/Tokyo")
     began = datetime.now(UTC)
-    pod = benches(store, Pod).start_sidecar(checkpoint={"interval": NEVER})
+    pod = benches(store, Pod).start_sidecar(checkpoint={"interval": NEVER}, recover=AT_FIRST_CRASH)
     pod.start_agent()
     pod.good(memory="turn 1")
     assert pod.command("restore", "99", code=1).stderr.startswith("rollbackd: ")
-    pod.crash_twice()
+    crash(pod)
     pod.status_until(lambda status: status["replace"])
     pod.delete()
 

@@ -65,7 +65,7 @@ class Trial:
         self._sidecar = self._bench.spawn([*ROLLBACKD, "run", *flags, "--", "env", sdk, *AGENT, str(self._ledger.port)])
 
     def _finished(self):
-        """The ladder may stop even an agent that is about to exit, to try its failed state again."""
+        """A trial may stop even an agent that is about to exit, to retest its newest state."""
         until(lambda: self._sidecar.poll() is not None or self._ledger.is_called(), "the end of the run")
         assert self._sidecar.returncode in (None, 0)
         return self._sidecar.returncode == 0
@@ -122,7 +122,7 @@ class Trial:
             raise Struck
 
     def _strike(self, action, call):
-        """False if the ladder has stopped this agent first."""
+        """False if a recovery has stopped this agent first."""
         if action in ROLLBACKS:
             # In the middle of an incident, a failure may end in a hold rather than a rollback.
             until(lambda: not (self.history.incident or self.history.decision) or not is_running(call["pid"]))

@@ -21,9 +21,9 @@ TOOLS = Path(os.environ.get("ROLLBACKD_TEST_AGENTS", ROOT / ".tools/real"))
 PATIENCE = 600
 
 
-def until(condition, what):
+def until(condition, what, timeout=PATIENCE):
     """It asks twice a second, since each question is work for an agent that is starting."""
-    return waiting.until(lambda: condition() or time.sleep(0.5), what, timeout=PATIENCE)
+    return waiting.until(lambda: condition() or time.sleep(0.5), what, timeout=timeout)
 
 
 def request(url, body=None, headers=None, method=None):

@@ -10,7 +10,10 @@ from tests.real.home import until
 from tests.real.n8n import N8n
 from tests.real.openclaw import OpenClaw
 
-pytestmark = pytest.mark.timeout(3600)
+pytestmark = pytest.mark.timeout(7200)
+
+RECOVERY = 5400
+"""A trial takes seven or more failed starts, and each of n8n's lasts `startupTimeout`."""
 
 
 @pytest.fixture
@@ -21,40 +24,37 @@ def agent(request, tmp_path, model):
     print(agent.log.read_text())
 
 
-def case(kind, fault, recoveries, alone):
+def case(kind, fault, cause, alone):
     """`alone` is part of what the agent says when it is merely restarted on the broken state."""
-    return pytest.param(kind, fault, recoveries, alone, id=f"{kind.name}-{fault.__name__}")
-
-
-CRASH = {("crash", "resume"), ("crash", "rollback")}
-HANG = {("crash", "resume"), ("hang", "rollback")}
-VIOLATION = {("violation", "rollback")}
+    return pytest.param(kind, fault, cause, alone, id=f"{kind.name}-{fault.__name__}")
 
 
 @pytest.mark.parametrize(
-    ("agent", "fault", "recoveries", "alone"),
+    ("agent", "fault", "cause", "alone"),
     [
-        case(OpenClaw, OpenClaw.bad_setting, CRASH, "gateway.port"),
-        case(Hermes, Hermes.corrupt_database, VIOLATION, "malformed"),
-        case(Hermes, Hermes.torn_config, VIOLATION, "Failed to parse"),
-        case(N8n, N8n.half_migrated, HANG, "already exists"),
+        case(OpenClaw, OpenClaw.bad_setting, "crash", "gateway.port"),
+        case(Hermes, Hermes.corrupt_database, "violation", "malformed"),
+        case(Hermes, Hermes.torn_config, "violation", "Failed to parse"),
+        case(N8n, N8n.half_migrated, "hang", "already exists"),
     ],
     indirect=["agent"],
 )
-def test_it_comes_back_with_its_work_and_its_current_credentials(agent, fault, recoveries, alone):
+def test_it_comes_back_with_its_work_and_its_current_credentials(agent, fault, cause, alone):
     with agent.protected():
         agent.work()
         worked = json.loads(agent.rollbackd("checkpoint", "--json"))["number"]
         until(lambda: max(agent.history().good, default=0) >= worked, "a good checkpoint")
         agent.rotate()
         fault(agent)
-        until(lambda: (history := agent.history()).recoveries and not history.incident, "a confirmed recovery")
+        until(lambda: (history := agent.history()).last_rollback and not history.incident, "a rollback", RECOVERY)
         agent.check_work()
         print(agent.rollbackd("explain"))
     history = agent.history()
-    assert set(history.recoveries) == recoveries
+    assert history.recoveries[cause, "rollback"]
+    assert bool(history.recoveries[cause, "retest"]) == (cause != "violation"), "only a violation needs no trial"
 
-    restored = [record.checkpoint for _, record in history.events if record.type == "restore"][-1]
+    # The checkpoint that a rollback names may also hold what the agent wrote in its trial.
+    restored = [record.state.older for _, record in history.events if record.type == "decision"][-1]
     agent.rollbackd("restore", restored, "--to", copy := agent.folder / "restored")
     assert agent.credentials(copy) != agent.credentials(agent.state), "that checkpoint is from after the rotation"
 

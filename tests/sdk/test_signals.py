@@ -123,6 +123,7 @@ def test_a_restarted_sidecar_hears_of_a_wait_again_and_gets_what_was_sent_meanwh
 
 def test_a_forked_child_signals_and_its_exit_flushes(bench):
     source = """
+        rollbackd_sdk.agent.SIGNALS_FLUSH = 60  # a busy machine needs more than the usual second
         if not agent.notice:
             agent.progress("parent")
             if os.fork() == 0:

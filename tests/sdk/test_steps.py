@@ -84,8 +84,10 @@ def test_after_a_rollback_the_notice_speaks_for_the_lost_count(tmp_path, step, t
     assert programs.run(POISON, state_dir=tmp_path, do="work", notice=told).stdout.splitlines()[-1] == result
 
 
-@pytest.mark.parametrize(("attempts", "preserve"), [(2, ["rollbackd-steps/"]), (1, [])])
-def test_a_step_that_keeps_killing_the_agent_reaches_its_fallback_after_a_rollback(bench, attempts, preserve):
+@pytest.mark.parametrize(
+    ("action", "attempts", "preserve"), [("resume", 2, []), ("rollback", 2, ["rollbackd-steps/"]), ("rollback", 1, [])]
+)
+def test_a_step_that_keeps_killing_the_agent_reaches_its_fallback(bench, action, attempts, preserve):
     source = f"""
         @agent.step(Retry({attempts}), fallbacks=[lambda: "fallback"], progress=True)
         def parse():
@@ -96,11 +98,11 @@ def test_a_step_that_keeps_killing_the_agent_reaches_its_fallback_after_a_rollba
         if not agent.notice:
             agent.memory["turn"] = 1
             agent.checkpoint()
-        say("ended", parse(), agent.notice.action)
+        say("ended", parse(), agent.notice.checkpoint is not None)
     """
-    recover = {"actions": {"crash": "resume" if attempts > 1 else "rollback"}}
+    recover = {"actions": {"crash": action}}
     programs.supervise(bench, source, checkpoint={"interval": "1d"}, state={"preserve": preserve}, recover=recover)
-    assert programs.said(bench, "ended") == [["fallback", "rollback"]]
+    assert programs.said(bench, "ended") == [["fallback", action == "rollback"]]
     assert len(programs.said(bench, "tried")) == attempts
 
 

@@ -123,7 +123,7 @@ class Trial:
         return self.pod.start_sidecar(**POLICY)
 
     def _kill_agent(self):
-        """False if the ladder has stopped it first."""
+        """False if a recovery has stopped it first."""
         pid, self._pid = self._pid, None
         with suppress(ProcessLookupError):
             if pid and is_running(pid):
