@@ -65,15 +65,6 @@ class Chat(Bench):
         until(lambda: self.status()["protected"], "its heartbeats to be noticed")
         return messages
 
-    def talk_until_recovered(self):
-        """An agent whose heartbeats stop while it is idle confirms a recovery only in use. Returns the messages."""
-        messages = []
-        while self.history().incident:
-            messages.append(f"more {len(messages)}")
-            assert len(messages) < 200 and self.say(messages[-1])
-            self.outlast(0.3)
-        return messages
-
     def rolled_back(self):
         """Does not wait for the incident to end, which would take messages."""
         return self.until(lambda history: history.last_rollback and not history.pending)

@@ -18,18 +18,13 @@ def test_a_turn_that_fails_every_later_one_is_all_that_is_lost_though_messages_a
     assert chat.say("orphan")
     chat.checkpoint()
 
-    answered = []
-    for number in range(1, 6):
-        starts = len(chat.starts())
-        # Each comes long enough after the last restart for the agent to have counted as up again.
-        if chat.say_later(f"later {number}", uptime=2):
-            answered.append(f"later {number}")
-        else:
-            chat.started(starts + 1)
-        if number == 3:
-            assert answered, "it answers again by the third message"
-    chat.rolled_back()
-    assert (chat.answers(), answered[-1]) == ([*before, *answered], "later 5")
+    # Each comes long after the last start. The third goes to a trial, and the fourth retests the newest state.
+    for number, is_answered in enumerate([False, False, True, False], 1):
+        assert chat.say_later(f"later {number}", uptime=2) == is_answered
+        chat.started(number + 1)
+    assert chat.say_later("later 5")
+    chat.recovered()
+    assert chat.answers() == [*before, "later 3", "later 5"]
 
 
 def test_poison_that_has_lain_in_the_state_of_an_idle_agent_costs_only_what_came_after_it(chat):

@@ -85,11 +85,11 @@ def test_after_a_passing_outage_the_agent_ends_on_its_newest_state(bench):
 
 
 def test_a_failure_that_no_state_cures_ends_in_a_hold_on_the_newest_state(bench):
-    process = bench.run(checkpoint=ON_REQUEST)
+    process = bench.run(checkpoint=ON_REQUEST, recover={"attempts": 2})
     good = {bench.good(memory="turn 1"), bench.good(memory="turn 2")}
     bench.write(memory="turn 3")
     (bench.control / "outage").touch()
-    history = bench.until(lambda history: history.held and not history.pending)
+    history = bench.until(lambda history: history.held and not history.pending_restore)
     assert texts(bench.state) == {"memory": "turn 3"}
     assert (history.good, history.bad) == (good, set())
     assert (bench.metric("held"), bench.probe("/readyz"), bench.probe("/livez"), bench.probe("/healthz")) == (

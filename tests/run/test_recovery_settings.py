@@ -62,6 +62,7 @@ def test_a_hook_that_fails_or_never_ends_is_reported_and_no_recovery_waits_for_i
     ]
     bench.run(recover={"hooks": [{"event": "failure"} | call for call in calls]})
     bench.good(memory="turn 1")
+    bench.write(memory="turn 2")
     bench.signal("failures", reason="$(touch owned) `id`")
     bench.recovered()
     until(lambda: bench.metric("hook_failures_total") == 2)

@@ -84,6 +84,7 @@ def test_a_session_that_has_worked_again_does_not_go_back_to_its_old_incident_or
     bench.signal("progress", session="a.b", idle=True)
     for turn in (1, 2):
         bench.good(**chats(turn, ["a", "a.b"]))
+    bench.write(**chats("that fails", ["a"]))
     bench.signal("failures", session="a")
     bench.started(2)
     turns = itertools.count()

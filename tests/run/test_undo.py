@@ -30,12 +30,12 @@ def test_explain_the_log_and_the_undo_name_the_state_with_a_write_made_between_t
 
 
 def test_after_a_hold_there_is_nothing_to_undo_and_no_file_is_removed(bench):
-    process = bench.run(checkpoint={"interval": NEVER})
+    process = bench.run(checkpoint={"interval": NEVER}, recover={"attempts": 1})
     bench.good(memory="turn 1")
     newest = {"memory": "turn 2", "report": "the user's"}
     bench.write(**newest)
     (bench.control / "outage").touch()
-    bench.until(lambda history: history.held and not history.pending)
+    bench.until(lambda history: history.held and not history.pending_restore)
     assert "turn 1" in bench.started_on("memory")[1:]
     assert "undo" in bench.command("restore", "--undo", code=1).stderr
     process.terminate()
