@@ -24,12 +24,12 @@ def report(tmp_path_factory):
     (root := tmp_path_factory.mktemp("page") / "state").mkdir()
     script = Script(root, root.parent / "store")
     for turn in range(8):
-        # A try stops at a checkpoint that was asked for, however slowly the test runs.
         script.good(f"label {MARKUP}" if turn >= 6 else None, **{"notes.txt": f"turn {turn}\n", "a.json": '{"k": 1}'})
     script.effect(f"key {MARKUP}{LONG}", done=False)
     script.save(**{"notes.txt": f"content {MARKUP}{LONG}\n", "<b onclick=ran=1>" + LONG: "", "a.json": '{"k": 2}'})
-    script.fail(detail=f"reason {MARKUP}{LONG}", step=f"step {MARKUP}")
-    script.fail()
+    proof = {"evidence": "proof", "because": "the state fails a check", "stderr": f"KeyError: error {MARKUP}{LONG}"}
+    script.fail(detail=f"reason {MARKUP}{LONG}", step=f"step {MARKUP}", **proof)
+    script.fail(**proof)
     script.works()
     script.good(more="1")
     script.restore(1)
@@ -64,7 +64,7 @@ def test_an_agents_text_stays_text(browser, report):
     with browser.tab() as tab:
         text = tab.open(report).evaluate("document.body.textContent")
         assert tab.each("script, img, [onclick]") == []
-    for what in ("label", "key", "content", "reason", "step"):
+    for what in ("label", "key", "content", "reason", "step", "error"):
         assert f"{what} {MARKUP}" in text
     assert "<b onclick=ran=1>" in text
 

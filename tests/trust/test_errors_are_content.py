@@ -90,5 +90,5 @@ def test_forget_erases_the_last_error(root, store):
     assert f"Error KeyError: {MARKER}" in script.explain()
     script.command("forget", "--reasons", "--yes", "--name", "agent")
     for command in (["explain", "--json"], ["report", "--output", "-"], ["status", "--json"], ["export"]):
-        assert MARKER not in script.output(*command)
+        assert MARKER not in script.command(*command).stdout
     assert not [path for path in store.rglob("*") if path.is_file() and MARKER.encode() in path.read_bytes()]
