@@ -1,17 +1,19 @@
-"""How soon a failed agent is started again on its last good state: in place, in a new pod, and by the kubelet alone.
+"""How soon a failed agent is started again on an older state: in place, in a new pod, and by the kubelet alone.
 
-    tests/cluster/run --benchmark [--runs N]
+    tests/cluster/run --benchmark [--runs N] [--trials N]
 
 The agent has the session workload. The times come from the journal and the agent's log, both by the node's clock.
+The first table times one restore. The second times a whole trial, with the default policy.
 """
 
 import argparse
 import statistics
+import time
 from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 
-from rollbackd_operator.kube.objects import PODS
+from rollbackd_operator.kube.objects import PODS, Object
 from tests.cluster.agent import Agent, status_of
 from tests.cluster.cluster import AGENTS, Cluster, until
 
@@ -34,8 +36,8 @@ for turn in itertools.count(time.time_ns()):
     print("turn")
     time.sleep(0.5)
 """
-# More than five times confirmAfter, or the failures would be taken for one incident of short lives.
-TURNS_IN_A_LIFE = 11
+# More than five times confirmAfter, or a failure would be taken for a relapse after the last rollback.
+TURNS_IN_A_RUN = 11
 KUBELET_RESTARTS = 4
 
 SCENARIOS = {
@@ -53,12 +55,11 @@ SPANS = [
 Times = dict[str, float]
 
 
-def session_agent(cluster: Cluster, mode: str) -> Agent:
-    agent = Agent(cluster, mode.lower(), mode=mode, actions={"crash": "rollback"})
-    agent.policy["checkpoint"] = {"interval": "2s", "confirmAfter": "1s"}
+def session_agent(cluster: Cluster, name: str, policy: Object) -> Agent:
+    agent = Agent(cluster, name)
+    agent.policy |= policy
     workloads = Path(__file__).with_name("workloads.py").read_text()
     agent.container["command"] = [word.replace("$", "$$") for word in ("sh", "-c", SHELL, workloads, TURNS)]
-    agent.policy["detect"] = {"heartbeatTimeout": "3s"}
     agent.start()
     return agent
 
@@ -67,24 +68,55 @@ def starts(log: str) -> list[float]:
     return [float(line.split()[1]) for line in log.splitlines() if line.startswith("started ")]
 
 
-def recover(agent: Agent, file: str) -> Times:
-    until("it has worked", lambda: agent.log().rpartition("started")[2].count("turn") >= TURNS_IN_A_LIFE)
-    if not (before := agent.state())["recoveries"]:
-        agent.good_checkpoint()
-    agent.ruin(file)
-    agent.recovered(before["recoveries"] + 1)
+def work_and_checkpoint(agent: Agent) -> None:
+    until("it has worked", lambda: agent.log().rpartition("started")[2].count("turn") >= TURNS_IN_A_RUN)
+    agent.checkpoint()
+
+
+def latest_times(agent: Agent) -> Times:
     events = agent.rollbackd("status")["events"]
     times = {event["reason"]: datetime.fromisoformat(event["time"]).timestamp() for event in events}
     return times | {"started": starts(agent.log())[-1]}
 
 
-def measure(cluster: Cluster, mode: str, count: int) -> dict[str, list[Times]]:
-    agent = session_agent(cluster, mode)
-    files = {name: file for name, (its_mode, file) in SCENARIOS.items() if its_mode == mode}
-    results = {name: [recover(agent, file) for _ in range(count)] for name, file in files.items()}
+def recover(agent: Agent, file: str) -> Times:
+    work_and_checkpoint(agent)
+    before = agent.state()["recoveries"]
+    agent.ruin(file)
+    agent.recovered(before + 1)
+    return latest_times(agent)
+
+
+def remove(agent: Agent) -> None:
     agent.remove()
     until("its pod has gone", lambda: not agent.pods())
+
+
+def measure(cluster: Cluster, mode: str, count: int) -> dict[str, list[Times]]:
+    policy = {
+        "checkpoint": {"interval": "1h", "confirmAfter": "1s"},
+        "detect": {"heartbeatTimeout": "3s"},
+        "recover": {"mode": mode, "actions": {"crash": "rollback", "hang": "rollback"}},
+    }
+    agent = session_agent(cluster, mode.lower(), policy)
+    files = {name: file for name, (its_mode, file) in SCENARIOS.items() if its_mode == mode}
+    results = {name: [recover(agent, file) for _ in range(count)] for name, file in files.items()}
+    remove(agent)
     return results
+
+
+def whole_trial(cluster: Cluster, mode: str, number: int) -> Times:
+    """From the poison to the agent's process after the rollback."""
+    agent = session_agent(cluster, f"trial{number}-{mode.lower()}", {"checkpoint": {}, "recover": {"mode": mode}})
+    work_and_checkpoint(agent)
+    agent.ruin("poison")
+    poisoned = time.time()
+    until("it is rolled back", lambda: agent.state().get("lastRollback"))
+    agent.ready_pod()
+    agent.assert_works()
+    times = latest_times(agent) | {"poisoned": poisoned}
+    remove(agent)
+    return times
 
 
 def start_crashing(cluster: Cluster) -> None:
@@ -111,7 +143,9 @@ def cell(runs: list[Times], start: str, end: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
-    count, cluster = parser.parse_args().runs, Cluster()
+    parser.add_argument("--trials", type=int, default=3, help="how many whole trials to time in each mode")
+    arguments, cluster = parser.parse_args(), Cluster()
+    count = arguments.runs
     start_crashing(cluster)
     results = measure(cluster, "replace", count) | measure(cluster, "inPlace", count)
     print(f"| Seconds: median (range) of {count} | {' | '.join(SCENARIOS)} |\n|---|{'---|' * len(SCENARIOS)}")
@@ -119,6 +153,11 @@ def main() -> None:
         print(f"| {name} | {' | '.join(cell(results[scenario], start, end) for scenario in SCENARIOS)} |")
     gaps = ", ".join(f"{seconds:.1f}" for seconds in kubelet_restarts(cluster))
     print(f"\nThe kubelet's own first {KUBELET_RESTARTS} restarts of a crashing container, with no restore: {gaps} s.")
+    print(f"\n| A whole trial | Seconds from the poison to the last start: median (range) of {arguments.trials} |")
+    print("|---|---|")
+    for mode in ("inPlace", "replace"):
+        runs = [whole_trial(cluster, mode, number) for number in range(arguments.trials)]
+        print(f"| {mode} | {cell(runs, 'poisoned', 'started')} |")
 
 
 if __name__ == "__main__":

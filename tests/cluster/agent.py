@@ -33,6 +33,9 @@ class Agent:
         self.state_name = {"StatefulSet": f"{name}-0", "Deployment": name}.get(kind, f"{name}.{kind.lower()}")
         self.policy = {"state": {"paths": ["/data"]}, "checkpoint": {"interval": "2s", "confirmAfter": "3s"}}
         self.policy["recover"] = recover
+        if "rollback" in recover.get("actions", {}).values():
+            # A periodic checkpoint could catch the poison just before the failure, and one step back would not cure it.
+            self.policy["checkpoint"]["interval"] = "1h"
         self.annotations, self.workload = {}, {}
         self.selector = f"app={name}"
         self.labels = {"app": name, "rollbackd.io/policy": name}
@@ -115,9 +118,19 @@ class Agent:
 
         def look():
             state = self.state()
-            return state.get("recoveries", 0) >= recoveries and state["phase"] == "Running" and state["tries"] == 0
+            return state.get("recoveries", 0) >= recoveries and state["phase"] == "Running"
 
         until(f"recovery {recoveries} is confirmed", look)
+
+    def rolled_back(self, times=1):
+        """Waits for a rollback to be confirmed, however many restarts and trials come before it."""
+        until(f"rollback {times}", lambda: (self.metric("rollbackd_recoveries_total", action="rollback") or 0) >= times)
+        self.recovered(self.metric("rollbackd_recoveries_total"))
+
+    def kill(self):
+        """In place: ends every process but the launcher, this command among them."""
+        name = self.pod()["metadata"]["name"]
+        self.kubectl("exec", name, "--container", "agent", "--", "sh", "-c", "kill -KILL -1", check=False)
 
     def assert_works(self):
         turns = int(self.in_state("wc -l <turns"))
@@ -129,7 +142,7 @@ class Agent:
 
     def log(self, pod=None, **query):
         path = PODS.path(self.namespace, (pod or self.pod())["metadata"]["name"]) + "/log"
-        return self.cluster.read(path, container="agent", **query) or ""
+        return self.cluster.read(path, **{"container": "agent"} | query) or ""
 
     def rollbackd(self, command):
         return json.loads(self.sh(f"rollbackd {command} --json", "rollbackd"))

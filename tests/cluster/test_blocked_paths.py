@@ -74,8 +74,8 @@ def assert_undisturbed(agent, pod):
     assert (agent.log().split(), agent.state()["recoveries"]) == (["working"], 0)
 
 
-def test_p12_a_blocked_store_is_named_until_the_path_opens(cluster, blocked, new_agent):
-    agent = new_agent("p12-store")
+def test_a_blocked_store_is_named_until_the_path_opens(cluster, blocked, new_agent):
+    agent = new_agent("blocked-store")
     pod = agent.start()
     wait_until_both_are_open(agent)
 
@@ -88,8 +88,8 @@ def test_p12_a_blocked_store_is_named_until_the_path_opens(cluster, blocked, new
     assert_undisturbed(agent, pod)
 
 
-def test_p12_a_blocked_sidecar_is_named_until_the_path_opens(cluster, blocked, new_agent):
-    agent = new_agent("p12-sidecar")
+def test_a_blocked_sidecar_is_named_until_the_path_opens(cluster, blocked, new_agent):
+    agent = new_agent("blocked-sidecar")
     pod = agent.start()
     wait_until_both_are_open(agent)
 

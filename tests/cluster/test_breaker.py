@@ -4,7 +4,8 @@ from tests.cluster.cluster import until
 
 
 def test_the_breaker_stops_rollbacks_and_closes_by_itself(new_agent):
-    agent = new_agent("fleet", breaker={"agents": 2, "window": "10m", "maxOpen": "10m"}, maxDelay="2s")
+    breaker = {"agents": 2, "window": "10m", "maxOpen": "10m"}
+    agent = new_agent("fleet", breaker=breaker, maxDelay="2s", actions={"crash": "rollback"})
     agent.workload = {"replicas": 2, "podManagementPolicy": "Parallel"}
     agent.apply()
     first, second = agent.replica(0), agent.replica(1)
@@ -12,7 +13,7 @@ def test_the_breaker_stops_rollbacks_and_closes_by_itself(new_agent):
         replica.ready_pod()
         replica.good_checkpoint()
     first.ruin("poison")
-    first.recovered(2)
+    first.rolled_back()
     second.ruin("poison")
     agent.kubectl("wait", "rollbackpolicy/fleet", "--for=condition=BreakerOpen", "--timeout=2m")
     assert agent.kubectl("get", "rollbackpolicy", "fleet").stdout.split("\n")[1].split()[1:4] == [
@@ -21,12 +22,12 @@ def test_the_breaker_stops_rollbacks_and_closes_by_itself(new_agent):
         "FailingTogether",
     ]
 
+    until("its sidecar has been told", lambda: "the fleet breaker is open" in first.log(container="rollbackd"))
     first.ruin("poison")
-    until("a failure is excused", lambda: "FailureExcused" in [event["reason"] for event in first.events()])
+    until("failures are excused", lambda: sum("fleet breaker" in event["message"] for event in first.events()) >= 3)
     assert first.metric("rollbackd_recoveries_total", action="rollback") == 1
 
     policy = '{"spec": {"recover": {"breaker": {"window": "5s"}}}}'
-    second.in_state("rm -f poison")
     agent.kubectl("patch", "rollbackpolicy", "fleet", "--type=merge", "--patch", policy)
     until("it is rolled back", lambda: first.metric("rollbackd_recoveries_total", action="rollback") == 2)
     reasons = [event["reason"] for event in agent.events("fleet", "RollbackPolicy")]

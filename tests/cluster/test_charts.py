@@ -52,13 +52,14 @@ def test_another_operators_hardened_gateway_sees_the_restore_through_each_of_its
     agent.good_checkpoint()
 
     agent.in_state("echo bad >gateway.conf; echo forgotten >.local/memory; rm hook.conf; touch poison")
-    agent.recovered(2)
+    agent.rolled_back()
     seen = "cat /home/agent/.local/memory /etc/gateway.conf /data/hook.conf /data/logging.conf"
     assert agent.sh(seen).split() == ["remembered", "init", "hook", "debug"]
 
     agent.sh("echo newer >/home/agent/.local/memory")
-    agent.kubectl("exec", "gateway", "--container", "agent", "--", "sh", "-c", "kill -KILL -1", check=False)
-    agent.recovered(3)
+    recoveries = agent.state()["recoveries"]
+    agent.kill()
+    agent.recovered(recoveries + 1)
     assert agent.sh("cat /home/agent/.local/memory") == "newer"
     assert agent.metric("rollbackd_recoveries_total", action="rollback") == 1
     agent.assert_same_container(first)

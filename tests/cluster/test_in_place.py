@@ -18,21 +18,23 @@ def remember(agent):
     agent.good_checkpoint()
 
 
-def test_a_poisoned_crash_and_a_hang_are_rolled_back_in_the_same_container(new_agent):
-    agent = new_agent("same")
+def test_a_crash_is_rolled_back_after_a_trial_and_a_hang_at_once_in_the_same_container(new_agent):
+    agent = new_agent("same", actions={"hang": "rollback"})
+    agent.policy["checkpoint"]["interval"] = "2s"
     agent.policy["detect"] = {"heartbeatTimeout": "6s"}
     agent.container["lifecycle"] = {"postStart": {"exec": {"command": ["sh", "-c", "echo ran >>/tmp/post-start"]}}}
     first = agent.start()
     remember(agent)
 
     agent.ruin("poison")
-    agent.recovered(2)
+    agent.rolled_back()
+    assert {"Trying", "Retesting", "RollingBack"} <= {event["reason"] for event in agent.events()}
     assert agent.sh("cat /data/memory; test ! -e /data/poison") == "remembered"
     assert json.loads(agent.sh("cat $ROLLBACKD_NOTICE"))["cause"] == "crash"
 
     agent.sh("rm /tmp/post-start")
     agent.ruin("deadlock")
-    agent.recovered(3)
+    agent.rolled_back(2)
     assert agent.sh("cat /data/memory /tmp/post-start; test ! -e /data/deadlock").split() == ["remembered", "ran"]
 
     agent.assert_works()
@@ -72,7 +74,6 @@ def test_an_oom_kill_is_one_failure_in_an_image_with_no_shell_run_as_non_root(cl
     user = {"runAsNonRoot": True, "runAsUser": 1234, "runAsGroup": 1234}
     agent = new_agent("oom", actions={"oom": "rollback"})
     agent.policy["command"] = ["/agent"]
-    agent.policy["checkpoint"]["interval"] = "1h"
     del agent.container["command"]
     agent.container |= {"image": image, "resources": {"limits": {"memory": "64Mi"}}}
     agent.container["securityContext"] = user | {"readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
@@ -97,10 +98,9 @@ def test_an_oom_kill_is_one_failure_in_an_image_with_no_shell_run_as_non_root(cl
 
 
 def test_a_daemon_sets_agent_is_rolled_back_for_a_line_in_its_log_and_for_staying_unready(new_agent):
-    agent = new_agent("daemon", kind="DaemonSet")
+    agent = new_agent("daemon", kind="DaemonSet", actions={"unready": "rollback"})
     log = {"name": "tool", "path": "/logs/agent.log", "pattern": "tool failed"}
     agent.policy["detect"] = {"logs": [log], "unreadyTimeout": "10s"}
-    agent.policy["checkpoint"]["interval"] = "1h"
     agent.spec["volumes"].append({"name": "logs", "emptyDir": {}})
     agent.container["volumeMounts"].append({"name": "logs", "mountPath": "/logs", "subPath": "agent"})
     probe = {"exec": {"command": ["test", "!", "-e", "/data/sulk"]}, "periodSeconds": 2, "timeoutSeconds": 3}
@@ -126,8 +126,8 @@ def test_a_daemon_sets_agent_is_rolled_back_for_a_line_in_its_log_and_for_stayin
     agent.assert_same_container(first)
 
 
-def test_p14_a_start_may_take_longer_than_the_liveness_probe_allows(new_agent):
-    agent = new_agent("p14", actions={"crash": "rollback"})
+def test_a_start_may_take_longer_than_the_liveness_probe_allows(new_agent):
+    agent = new_agent("slow-start", actions={"crash": "rollback"})
     probe = {"httpGet": {"port": "web"}, "periodSeconds": 1, "timeoutSeconds": 10, "failureThreshold": 2}
     agent.container |= {
         "command": ["python", "-c", program("server.py")],
@@ -147,8 +147,8 @@ def test_p14_a_start_may_take_longer_than_the_liveness_probe_allows(new_agent):
     agent.assert_same_container(first)
 
 
-def test_d10_an_agent_that_its_own_supervisor_respawns_is_recovered_once_it_has_a_probe(new_agent):
-    agent = new_agent("d10")
+def test_an_agent_that_its_own_supervisor_respawns_is_recovered_once_it_has_a_probe(new_agent):
+    agent = new_agent("respawned", actions={"hang": "rollback"})
     supervisor = 'trap exit TERM; while :; do python -c "$0" & wait $!; sleep 1; done'
     agent.container["command"] = ["sh", "-c", supervisor, program("server.py")]
     agent.start()
@@ -168,7 +168,7 @@ def test_d10_an_agent_that_its_own_supervisor_respawns_is_recovered_once_it_has_
     agent.assert_same_container(probed)
 
 
-def test_a_fallback_takes_over_and_p11_a_fix_rolls_out_past_a_held_pod(new_agent):
+def test_a_fallback_takes_over_and_a_fix_rolls_out_past_a_held_pod(new_agent):
     fallbacks = [{"name": "spare", "when": ["crash"], "args": ["spare"], "env": {"SIZE": "small"}}]
     actions = {"crash": "rollback", "hang": "hold"}
     agent = new_agent("spare", attempts=1, holdRetry="1h", actions=actions, fallbacks=fallbacks)
@@ -179,11 +179,12 @@ def test_a_fallback_takes_over_and_p11_a_fix_rolls_out_past_a_held_pod(new_agent
     first = agent.start()
     remember(agent)
 
-    agent.sh("touch /tmp/withdrawn")
-    agent.ruin("poison")
+    agent.sh("touch /tmp/withdrawn; echo newest >/data/note")
+    agent.kill()
     until("the fallback is shown", lambda: agent.state().get("fallback") == "spare")
     agent.recovered(2)
-    assert [line for line in agent.log().splitlines() if line != "working"] == ["large", "large", "spare small"]
+    *before, last = (line for line in agent.log().splitlines() if line != "working")
+    assert (set(before), last, agent.in_state("cat note")) == ({"large"}, "spare small", "newest")
     assert (agent.condition("OnFallback")["status"], agent.metric("rollbackd_on_fallback")) == ("True", 1)
 
     agent.ruin("deadlock")
@@ -202,7 +203,7 @@ def test_a_fallback_takes_over_and_p11_a_fix_rolls_out_past_a_held_pod(new_agent
     assert "fallback" not in agent.state()
 
 
-def test_p1_s4_a_bare_pod_outlasts_its_sidecar_is_paused_for_one_instant_and_passes_a_drill(new_agent):
+def test_a_bare_pod_outlasts_its_sidecar_is_paused_for_one_instant_and_passes_a_drill(new_agent):
     agent = new_agent("bare", kind="Pod")
     agent.policy["checkpoint"] |= {"interval": "1h", "maxPause": "10s"}
     first = agent.start()

@@ -63,7 +63,7 @@ def later_webhook(cluster):
         cluster.kubectl("delete", kinds, STAND_IN, "--namespace", AGENTS, "--wait=false")
 
 
-def test_p7_the_sidecar_starts_after_a_proxy_that_holds_the_way_to_the_store(cluster, new_agent, later_webhook):
+def test_the_sidecar_starts_after_a_proxy_that_holds_the_way_to_the_store(cluster, new_agent, later_webhook):
     ours_first, mesh_first = new_agent("ours-first"), new_agent("mesh-first")
     for agent in (ours_first, mesh_first):
         copy_secret(agent, AWS_ENDPOINT_URL="http://127.0.0.1:8333")

@@ -20,10 +20,9 @@ def ended_as(agent):
 
 
 def test_a_job_completes_after_a_rollback_and_the_next_of_its_name_carries_on(cluster, new_agent):
-    monday, tuesday = job(new_agent, "monday"), job(new_agent, "tuesday")
+    monday, tuesday = job(new_agent, "monday", actions={"crash": "rollback"}), job(new_agent, "tuesday")
     monday.workload |= {"completionMode": "Indexed", "completions": 1}
     monday.annotations["rollbackd.io/name"], monday.state_name = "nightly/{index}", "monday.0.job"
-    monday.policy["checkpoint"]["interval"] = "1h"
     finish = '[ ! -e "$ROLLBACKD_NOTICE" ] || [ -e /data/poison ] || { echo finished >>/data/memory; exit 0; }\n'
     monday.container["command"][2] = finish + monday.container["command"][2]
     monday.start()
@@ -43,10 +42,9 @@ def test_a_job_completes_after_a_rollback_and_the_next_of_its_name_carries_on(cl
     until("the AgentState has gone too", lambda: not cluster.get(AGENT_STATES, monday.namespace, monday.state_name))
 
 
-def test_a_job_fails_where_others_hold_and_its_next_pod_is_one_plain_start_on_the_failed_state(new_agent):
+def test_a_job_fails_where_others_hold_and_its_next_pod_is_one_plain_start_on_the_newest_state(new_agent):
     agent = job(new_agent, "doomed", attempts=1, actions={"crash": "rollback"})
     agent.workload["backoffLimit"] = 1
-    agent.policy["checkpoint"]["interval"] = "1h"
     doomed = "cat /data/memory 2>/dev/null && { [ -e /data/poison ] || [ -e /tmp/doomed ]; } && exit 1\n"
     agent.container["command"][2] = doomed + agent.container["command"][2]
     first = agent.start()
@@ -58,5 +56,5 @@ def test_a_job_fails_where_others_hold_and_its_next_pod_is_one_plain_start_on_th
 
     assert ended_as(agent) == "Failed"
     [second] = [pod for pod in agent.pods() if pod["metadata"]["name"] != first["metadata"]["name"]]
-    assert (agent.log(first).split(), agent.log(second).split()) == (["working", "old"], ["newest"])
+    assert (agent.log(first).split(), agent.log(second).split()) == (["working", "old", "newest"], ["newest"])
     assert "Held" in [event["reason"] for event in agent.events()]

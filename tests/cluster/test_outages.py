@@ -46,8 +46,8 @@ def store_is_reported_down(agent):
     return agent.condition("Checkpointing").get("reason") == "StoreUnreachable"
 
 
-def test_p2_a_pod_that_starts_during_an_outage_waits_without_exiting(behind_proxy):
-    agent, proxy = behind_proxy("p2")
+def test_a_pod_that_starts_during_an_outage_waits_without_exiting(behind_proxy):
+    agent, proxy = behind_proxy("waiting")
     agent.start()
     agent.sh("echo remembered >/data/memory")
     agent.kubectl("scale", "statefulset", agent.name, "--replicas=0")
@@ -69,8 +69,8 @@ def test_p2_a_pod_that_starts_during_an_outage_waits_without_exiting(behind_prox
     assert agent.sh("cat /data/memory") == "remembered"
 
 
-def test_p9_a_failure_during_an_outage_deletes_no_pod(behind_proxy):
-    agent, proxy = behind_proxy("p9", mode="replace", actions={"crash": "rollback"})
+def test_a_failure_during_an_outage_deletes_no_pod(behind_proxy):
+    agent, proxy = behind_proxy("unsaved", mode="replace", actions={"crash": "rollback"})
     first = agent.start()
     agent.sh("echo remembered >/data/memory")
     agent.good_checkpoint()

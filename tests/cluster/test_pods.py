@@ -29,8 +29,8 @@ def evict(agent, pod):
     agent.kubectl("create", "--raw", PODS.path(agent.namespace, name) + "/eviction", "--filename", "-", stdin=eviction)
 
 
-def test_p10_an_evicted_pods_long_drain_is_no_failure_and_its_work_is_back_before_init_containers(new_agent):
-    agent = new_agent("p10")
+def test_an_evicted_pods_long_drain_is_no_failure_and_its_work_is_back_before_init_containers(new_agent):
+    agent = new_agent("evicted")
     agent.policy["checkpoint"]["interval"] = "1h"
     agent.policy["detect"] = {"heartbeatTimeout": "6s"}
     agent.policy["state"]["exclude"] = ["$(HOME)$$"]  # The kubelet must hand this over as it is.
@@ -45,7 +45,7 @@ def test_p10_an_evicted_pods_long_drain_is_no_failure_and_its_work_is_back_befor
     evict(agent, old)
     agent.ready_pod(after=old)
 
-    assert agent.sh("cd /data; cat memory seen-by-init last-words").split() == ["remembered", "remembered", "p10-0"]
+    assert agent.sh("cd /data; cat memory seen-by-init last-words").split() == ["remembered", "remembered", "evicted-0"]
     agent.sh("test ! -e '/data/$(HOME)$$'")
     assert agent.metric("rollbackd_recoveries_total") == 0
     assert "failed" not in [each["kind"] for each in agent.rollbackd("history")]
@@ -93,8 +93,8 @@ def test_a_deployments_rolling_update_hands_the_state_over(new_agent):
     assert "HandedOver" in [event["reason"] for event in agent.events()]
 
 
-def test_s9_a_non_root_restore_into_a_mount_that_root_owns(new_agent):
-    agent = new_agent("s9")
+def test_a_non_root_restore_into_a_mount_that_root_owns(new_agent):
+    agent = new_agent("non-root")
     agent.spec["securityContext"] = {"runAsNonRoot": True, "runAsUser": 1234, "runAsGroup": 1234}
     agent.container["securityContext"] = {"readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
     agent.start()
@@ -118,29 +118,29 @@ def test_s9_a_non_root_restore_into_a_mount_that_root_owns(new_agent):
     ]
 
 
-def test_s18_a_claim_inside_an_empty_dir_is_kept_while_the_empty_dir_is_restored(cluster, new_agent, request):
-    agent = new_agent("s18")
+def test_a_claim_inside_an_empty_dir_is_kept_while_the_empty_dir_is_restored(cluster, new_agent, request):
+    agent = new_agent("nested")
     claim = add_claim(cluster, agent, request)
     agent.container["volumeMounts"].append({"name": "claim", "mountPath": "/data/claim"})
     old = agent.start()
     agent.sh("echo remembered >/data/memory; echo stored >/data/claim/file")
 
     # The finalizer keeps the next pod away until the claim is newer than the last checkpoint.
-    agent.kubectl("patch", "pod", "s18-0", "--patch", '{"metadata": {"finalizers": ["test.rollbackd.io/wait"]}}')
+    agent.kubectl("patch", "pod", "nested-0", "--patch", '{"metadata": {"finalizers": ["test.rollbackd.io/wait"]}}')
     try:
         evict(agent, old)
         until("the pod has stopped", lambda: agent.pods()[0]["status"]["phase"] in ("Succeeded", "Failed"))
         mounts = {"volumeMounts": [{"name": "claim", "mountPath": "/claim"}]} | {"securityContext": {"runAsUser": 0}}
-        cluster.run_pod("s18-write", ["sh", "-c", "echo newer >/claim/file"], mounts, volumes=[claim])
+        cluster.run_pod("nested-write", ["sh", "-c", "echo newer >/claim/file"], mounts, volumes=[claim])
     finally:
-        agent.kubectl("patch", "pod", "s18-0", "--type=merge", "--patch", '{"metadata": {"finalizers": null}}')
+        agent.kubectl("patch", "pod", "nested-0", "--type=merge", "--patch", '{"metadata": {"finalizers": null}}')
     agent.ready_pod(after=old)
 
     assert agent.sh("cat /data/memory /data/claim/file").split() == ["remembered", "newer"]
 
 
 def add_claim(cluster, agent, request):
-    name, terms = f"s18-{uuid.uuid4().hex[:8]}", {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
+    name, terms = f"nested-{uuid.uuid4().hex[:8]}", {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
     volume = {"capacity": {"storage": "1Mi"}, "hostPath": {"path": f"/run/{name}", "type": "DirectoryOrCreate"}}
     claim = {"resources": {"requests": {"storage": "1Mi"}}, "volumeName": name}
     metadata = {"name": name, "namespace": agent.namespace}

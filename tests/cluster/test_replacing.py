@@ -1,22 +1,25 @@
-"""In replace mode, an agent that fails comes back in a new pod, on its last good state."""
+"""In replace mode, an agent that fails comes back in a new pod."""
+
+import json
 
 from rollbackd_operator.kube.objects import PODS
 from tests.cluster.agent import status_of, uid
 from tests.cluster.cluster import RELEASE, STORE, until
 
 
-def test_p8_s13_a_poisoned_crash_is_rolled_back_and_what_must_outlive_the_pod_does(new_agent):
+def test_a_poisoned_crash_is_rolled_back_after_a_trial_and_what_must_outlive_the_pod_does(new_agent):
     agent = new_agent("poisoned", mode="replace")
     agent.policy["state"]["preserve"] = ["token", "cursor"]
     agent.policy["checkpoint"]["interval"] = "1h"
-    first = agent.start()
+    agent.start()
     agent.sh("cd /data; echo spent >token; echo 10 >cursor; echo old >memory")
     agent.good_checkpoint()
     assert agent.metric("rollbackd_last_rollback_timestamp_seconds") == 0
 
     agent.sh("cd /data; echo rotated >token; echo 15 >cursor; echo new >memory")
     agent.ruin("poison")
-    agent.ready_pod(after=first)
+    agent.rolled_back()
+    agent.ready_pod()
 
     assert agent.sh("cd /data; cat token cursor memory; test ! -e poison").split() == ["rotated", "15", "old"]
     agent.assert_works()
@@ -26,11 +29,10 @@ def test_p8_s13_a_poisoned_crash_is_rolled_back_and_what_must_outlive_the_pod_do
     agent.sh(f"rollbackd restore {failed[-1]} --to /var/lib/rollbackd/copy", "rollbackd")
     assert agent.sh("find /var/lib/rollbackd/copy -name poison", "rollbackd")
 
-    until("the recovery is confirmed", lambda: agent.state().get("lastRollback") and agent.state()["tries"] == 0)
-    events = [(event["reason"], event["message"], event["firstTimestamp"]) for event in agent.events()]
-    assert len(events) == len(set(events))
-    reasons = [reason for reason, _, _ in events]
-    assert [reasons.count(each) for each in ("Failed", "RollingBack", "PodReplaced", "Restored")] == [2, 1, 1, 1]
+    assert agent.state()["lastRollback"]
+    reasons = [event["reason"] for event in agent.events()]
+    counts = {"Failed": len(failed), "Trying": 1, "RollingBack": 1, "PodReplaced": 3, "Restored": 3}
+    assert {reason: reasons.count(reason) for reason in counts} == counts
 
     rolled_back = agent.metric("rollbackd_last_rollback_timestamp_seconds", agent=agent.state()["agent"])
     agent.replace_pod()
@@ -38,8 +40,24 @@ def test_p8_s13_a_poisoned_crash_is_rolled_back_and_what_must_outlive_the_pod_do
     assert agent.metric("rollbackd_recoveries_total", action="rollback") == 1
 
 
+def test_a_crash_whose_log_names_an_outage_is_left_to_the_kubelet(new_agent):
+    agent = new_agent("excused", mode="replace", actions={"crash": "rollback"})
+    error = "ConnectionRefusedError: [Errno 111] Connection refused"
+    agent.container["command"][2] = f"trap 'echo \"{error}\" >&2' EXIT\n" + agent.container["command"][2]
+    first = agent.start()
+    agent.good_checkpoint()
+
+    agent.ruin("poison")
+    until("it has failed again and again", lambda: agent.state()["recoveries"] >= 3)
+
+    [pod] = agent.pods()
+    assert (uid(pod), agent.state().get("lastRollback")) == (uid(first), None)
+    assert error in status_of(pod, "agent")["lastState"]["terminated"]["message"]
+    assert "Errno" not in json.dumps([agent.state(), agent.events()])
+
+
 def test_a_deadlock_is_rolled_back(new_agent):
-    agent = new_agent("deadlocked", kind="Deployment", mode="replace")
+    agent = new_agent("deadlocked", kind="Deployment", mode="replace", actions={"hang": "rollback"})
     agent.policy["detect"] = {"heartbeatTimeout": "6s"}
     first = agent.start()
     agent.sh("echo remembered >/data/memory")
@@ -53,8 +71,8 @@ def test_a_deadlock_is_rolled_back(new_agent):
     assert agent.metric("rollbackd_recoveries_total", cause="hang", action="rollback") == 1
 
 
-def test_p11_a_fixed_image_rolls_out_past_a_held_pod(cluster, new_agent):
-    agent = new_agent("p11", mode="replace", attempts=1, holdRetry="1h", actions={"crash": "rollback"})
+def test_a_fixed_image_rolls_out_past_a_held_pod(cluster, new_agent):
+    agent = new_agent("broken-image", mode="replace", attempts=1, holdRetry="1h", actions={"crash": "rollback"})
     agent.container["env"] = [{"name": "NEEDS", "value": "python"}]
     first = agent.start()
     agent.sh("echo remembered >/data/memory")

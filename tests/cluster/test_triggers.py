@@ -73,7 +73,7 @@ def test_an_error_rate_alert_causes_exactly_one_rollback(new_agent, monitoring):
     assert (rollback["status"]["phase"], len(monitoring.rollbacks("confused-0"))) == ("Succeeded", 1)
     assert agent.metric("rollbackd_recoveries_total") == agent.metric("rollbackd_recoveries_total", cause="alert") == 1
     assert "confused" not in agent.in_state("ls")
-    assert any("alert: ErrorRate: Turns are failing" in event["message"] for event in agent.events())
+    assert any("alert: ErrorRate: Turns are failing" in each["message"] for each in agent.rollbackd("status")["events"])
     agent.assert_same_container(pod)
 
 

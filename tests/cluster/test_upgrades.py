@@ -1,10 +1,10 @@
-"""Case P13: version 2 migrates the database and fails, and version 1 refuses the migrated one."""
+"""Version 2 migrates the database and fails, and version 1 refuses the migrated one."""
 
 from tests.cluster.cluster import until
 from tests.cluster.upgrading import assert_reverted, database, roll_out, versioned
 
 
-def test_p13_a_canary_goes_back_with_its_state_and_the_other_replica_is_never_touched(new_agent):
+def test_a_canary_goes_back_with_its_state_and_the_other_replica_is_never_touched(new_agent):
     agent = versioned(new_agent("canary"))
     agent.workload = {"replicas": 2, "updateStrategy": {"rollingUpdate": {"partition": 1}}}
     agent.apply()
@@ -19,7 +19,7 @@ def test_p13_a_canary_goes_back_with_its_state_and_the_other_replica_is_never_to
     assert other.state()["recoveries"] == 0
 
 
-def test_p13_a_deployment_goes_back_after_its_init_container_has_migrated_again(new_agent):
+def test_a_deployment_goes_back_after_its_init_container_has_migrated_again(new_agent):
     agent = versioned(new_agent("migrating", kind="Deployment"))
     migrate = agent.container | {"name": "migrate", "args": ["migrate"]}
     agent.spec["initContainers"] = [migrate]

@@ -27,8 +27,7 @@ def working(cluster, agents):
     return [
         agent
         for agent in agents
-        if true_condition(pods.get(agent.name, {}), "Ready")
-        and (dig(states, agent.state_name, "phase"), dig(states, agent.state_name, "tries")) == ("Running", 0)
+        if true_condition(pods.get(agent.name, {}), "Ready") and dig(states, agent.state_name, "phase") == "Running"
     ]
 
 
@@ -76,7 +75,7 @@ def test_twenty_agents_all_end_up_working_on_their_own_state(cluster, new_agent)
         deleted, poisoned = deleted | set(map(uid, pods)), poisoned + ruined
         print(f"\n[{time.monotonic() - began:.0f} s] {len(deleted)} pods deleted, {len(poisoned)} agents poisoned")
         Replicas(cluster).ready()
-    until(lambda: all(agent.state().get("recoveries") for agent in poisoned), "the recoveries", PATIENCE)
+    until(lambda: all(agent.state().get("lastRollback") for agent in poisoned), "the rollbacks", PATIENCE)
     wait_for(len(agents), cluster, agents)
     print(f"[{time.monotonic() - began:.0f} s] all {len(agents)} are working")
 
