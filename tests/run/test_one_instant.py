@@ -64,16 +64,14 @@ def test_with_no_pause_or_too_short_a_one_the_checkpoint_says_that_it_is_per_fil
     assert "per-file" in bench.command("history").stdout
 
 
-def test_a_torn_file_that_stays_so_is_stored_but_never_good(bench):
-    bench.run()
+def test_a_torn_file_is_stored_but_never_good_and_stops_counting_once_the_agent_works_with_it(bench):
+    bench.run(checkpoint={"interval": NEVER})
     bench.good(**{"plan.json": "{}"})
     bench.write(**{"plan.json": ""})
-    torn = [bench.checkpoint()]
-    bench.write(other="work goes on")
-    torn.append(bench.checkpoint())
+    torn = bench.checkpoint()
     assert "plan.json" in bench.command("status").stdout
-    bench.good(**{"plan.json": "[]"})
-    assert not bench.history().good.intersection(torn)
+    bench.good(other="work goes on")
+    assert torn not in bench.history().good
 
 
 def test_a_deferred_checkpoint_waits_for_the_end_of_the_turn(bench):
