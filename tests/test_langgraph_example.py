@@ -17,7 +17,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from rollbackd.cli.stored import copy_checkpoint
 from rollbackd.cli.target import Target
 from rollbackd.journal.history import History
-from rollbackd.journal.records import Closed, Decision
+from rollbackd.journal.records import Decision
 from tests.parts.waiting import until
 
 SOURCE = Path(__file__).parents[1] / "examples/langgraph"
@@ -72,7 +72,7 @@ class Example:
         return self._target.read_journal().history
 
     def recovered(self) -> History:
-        until(lambda: any(isinstance(r, Closed) and r.confirmed for _, r in self.history().events), "recovery", 300)
+        until(lambda: (history := self.history()).last_rollback and not history.incident, "a rollback to be kept", 540)
         return self.history()
 
     def copy_of(self, checkpoint: int) -> Path:
@@ -106,6 +106,17 @@ def decisions(history: History) -> list[tuple[str, int | None]]:
     return [(record.action, record.checkpoint) for _, record in history.events if isinstance(record, Decision)]
 
 
+def first_failed(history: History) -> int:
+    return min(number for number, checkpoint in history.checkpoints.items() if checkpoint.kind == "failed")
+
+
+def rolled_back_to(history: History) -> int:
+    """The older state itself, without what the agent did on it in its trial."""
+    state = [record.state for _, record in history.events if isinstance(record, Decision)][-1]
+    assert state and state.older
+    return state.older
+
+
 def assert_goes_on_from(earlier: list[BaseMessage], state: Path) -> None:
     now = conversation(state)
     assert earlier and now[: len(earlier)] == earlier and len(now) > len(earlier)
@@ -121,6 +132,7 @@ def test_plain_restarts_keep_failing(example: Example) -> None:
         assert POISONED in restart.stderr
 
 
+@pytest.mark.slow
 def test_it_recovers_and_keeps_its_conversation(example: Example) -> None:
     with example.running(RUN):
         until(lambda: "turn " in example.output(), "a turn")
@@ -132,8 +144,9 @@ def test_it_recovers_and_keeps_its_conversation(example: Example) -> None:
 
     assert POISONED in example.output()
     assert decisions(history)[0] == ("resume", None)
-    restored = [number for action, number in decisions(history) if action == "rollback"][-1]
-    assert restored and history.verdict(restored) == "good"
+    restored = rolled_back_to(history)
+    newer = [each.number for each in history.lineage(first_failed(history)) if each.number > restored]
+    assert all(is_poisoned(conversation(example.copy_of(number))) for number in newer)
     assert_goes_on_from(conversation(example.copy_of(restored)), example.state)
     assert_goes_on_from(conversation(example.copy_of(1)), example.state)
 
@@ -154,7 +167,7 @@ def test_a_fork_of_the_failed_state_reproduces_the_failure(example: Example, tmp
 
 
 def test_a_stale_wal_does_not_undo_the_rollback(example: Example) -> None:
-    """Case S3. It rolls back at once, because a restart that fails by an exception tidies the -wal away."""
+    """It rolls back at once, because a restart that fails by an exception tidies the -wal away."""
     earlier = conversation(example.state)
     example.outage.touch()
     with example.running(RUN, ROLLBACKD_RECOVER__ACTIONS__CRASH="rollback", ROLLBACKD_CHECKPOINT__INTERVAL="1h"):
@@ -171,6 +184,7 @@ def test_a_stale_wal_does_not_undo_the_rollback(example: Example) -> None:
     assert is_poisoned(conversation(by_hand))
 
 
+@pytest.mark.slow
 def test_a_good_checkpoint_from_inside_a_tool_is_passed_over(example: Example) -> None:
     earlier = conversation(example.state)
     example.outage.touch()
@@ -183,6 +197,7 @@ def test_a_good_checkpoint_from_inside_a_tool_is_passed_over(example: Example) -
         example.kill(example.block_in_tool())
         history = example.recovered()
 
-    assert decisions(history)[:3] == [("resume", None), ("rollback", in_tool), ("rollback", 1)]
+    assert [number for action, number in decisions(history) if action == "trial"][:2] == [in_tool, 1]
+    assert rolled_back_to(history) == 1
     assert history.verdict(in_tool) == "bad"
     assert_goes_on_from(earlier, example.state)

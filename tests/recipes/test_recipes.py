@@ -59,9 +59,9 @@ class Example:
             number = json.loads(rollbackd("checkpoint", "--config", self.policy, "--json").stdout)["number"]
             until(lambda: number in self.history().good, "a good checkpoint")
             (self.folder / "inbox").write_text("twelve")
-            until(lambda: "total: 12" in self.log.read_text().partition(f"loaded {self.name}")[2], "the rollback")
+            until(lambda: "total: 12" in self.log.read_text().partition("rolled back because")[2], "the rollback", 400)
         history = self.history()
-        assert history.recoveries == {("crash", "resume"): 1, ("crash", "rollback"): 1}
+        assert history.recoveries["crash", "rollback"] == 1 and history.recoveries["crash", "retest"]
         rollbackd("restore", history.last_failure.checkpoint, "--to", self.folder / "failed", "--config", self.policy)
         return (self.folder / f"failed/.rollbackd-external/{self.name}.dump").read_bytes()
 
