@@ -178,6 +178,7 @@ def test_real_answers_of_every_route_fit(bench, client, store):
     client("effects/results", 400, key="unknown")
     client("effects/errors", 400, key="unknown", error="")
 
+    bench.write(memory="turn 2")
     client("failures", reason="a guardrail")
     Draft202012Validator(API["components"]["schemas"]["Notice"]).validate(notice := bench.started(2)["notice"])
     assert notice["effects"]
