@@ -11,14 +11,14 @@ def state_after(decision: Decision, incident: Incident) -> RecoveryState:
     match decision.action:
         case "rollback" if decision.cause in ("violation", "alert"):
             return RecoveryState(stage="rolled_back", older=decision.checkpoint, failed=failed)
-        case "rollback":  # it was made on no evidence, so it is a trial that is yet to be decided
+        case "rollback" | "fallback" if decision.checkpoint:  # made on no evidence, so it is an undecided trial
             return RecoveryState(stage="trying", older=decision.checkpoint, failed=failed)
         case "retest":
             return RecoveryState(failed=failed)
         case "return":
             return RecoveryState(stage="returned", older=decision.checkpoint, passed=decision.checkpoint, failed=failed)
         case "fallback":
-            return RecoveryState(stage="on_fallback", older=decision.checkpoint, gave_up=decision.time)
+            return RecoveryState(stage="on_fallback", gave_up=decision.time)
         case "revert":
             return RecoveryState(stage="reverted", older=decision.checkpoint, failed=failed)
         case "hold":

@@ -233,7 +233,8 @@ class Recoveries(Catalogue):
         base = (decision.state and decision.state.older) or decision.checkpoint or 0
         self.outcomes.restored(restore, decision, self.work_lost(failed_state or self.head or 0, base))
         self.recoveries[decision.cause, decision.action] += 1
-        if decision.action in ("rollback", "return", "revert"):
+        undecided = incident is not None and incident.state.stage == "trying"
+        if decision.action in ("rollback", "return", "revert") and not undecided:
             self.last_rollback = restore.time
             self.unblamed_failures = self.unblamed_failures if decision.session else []
         if incident and decision.back_to:
@@ -261,7 +262,7 @@ class Recoveries(Catalogue):
 
     def _closed(self, closed: Closed) -> None:
         incident, decision, pending = self.incident, self.decision, self.pending
-        if closed.confirmed and incident and incident.state.stage == "trying":  # a job has finished on an older state
+        if closed.confirmed and incident and incident.state.stage == "trying":  # as when a job finishes in a trial
             self.last_rollback = closed.time
         if closed.compensate and incident:
             self.ledger.make_due(self.ledger.left_behind(incident.position, self.ledger.position))
