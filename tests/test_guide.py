@@ -14,8 +14,7 @@ GUIDE = (ROOT / "docs/guide.md").read_text()
 
 def test_its_code_and_commands_print_what_it_shows(tmp_path):
     pages.save_files(GUIDE, tmp_path)
-    # A trial then begins sooner. The slow test waits for it as a reader does.
-    pages.type_commands(GUIDE, tmp_path, variables=os.environ | {"ROLLBACKD_CHECKPOINT__CONFIRM_AFTER": "6s"})
+    pages.type_commands(GUIDE, tmp_path)
 
 
 @pytest.mark.slow
