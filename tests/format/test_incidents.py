@@ -51,8 +51,9 @@ def test_the_archive_is_the_one_that_was_frozen():
 
 @cases("outage")
 def test_an_agent_whose_outage_is_over_ends_on_its_newest_state(agent, name):
+    last_rollback = agent.history().last_rollback
     assert carry_on(agent, **CASES[name].recover or {}) == {"turn": str(NEWEST)}
-    assert not agent.history().bad
+    assert (agent.history().bad, agent.history().last_rollback) == (set(), last_rollback)
 
 
 @pytest.mark.slow
