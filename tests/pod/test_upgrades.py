@@ -151,3 +151,12 @@ def test_a_restore_across_revisions_takes_a_new_pod_if_init_containers_have_work
     assert (texts(new.state), len(new.starts())) == ({"memory": "migrated"}, 1)
     new.delete()
     assert version(2).start_agent()["memory"].startswith("turn")
+
+
+def test_a_trial_across_revisions_goes_on_in_the_pod_that_it_asked_for(version):
+    new = upgrade(version, in_place={"hasInit": True})
+    new.write(memory="migrated")
+    (new.control / "outage").touch()
+    new.status_until(lambda status: status["replace"])
+    new.delete()
+    assert version(2, in_place={"hasInit": True}).start_agent() == LEFT
