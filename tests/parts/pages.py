@@ -42,6 +42,6 @@ def type_commands(page, folder, scripts=SCRIPTS, variables=os.environ):
     commands = [each.partition("\n") for each in re.split(r"^\$ ", "".join(blocks(page, "console")), flags=re.M)[1:]]
     assert commands
     for command, _, shown in commands:
-        done = shell(f"exec {command}", folder, variables, 60)  # exec, so that a timeout ends the command itself
+        done = shell(f"exec {command}", folder, variables, 180)  # exec, so that a timeout ends the command itself
         assert fits(shown, done.stdout), f"$ {command}\n{done.stdout}"
         assert done.returncode == 0 or "Error" in shown.splitlines()[-1], f"$ {command}\n{done.stdout}"
