@@ -296,7 +296,7 @@ def test_only_ancestors_are_tried_each_content_once_and_never_an_empty_or_an_inv
     agent.record(Restore(checkpoint=4))
     agent.record(Invalid(checkpoint=3, detail=""))
     agent.work(2, kind="requested", changed=False, good=False)
-    assert agent.tried() == [7, 2]
+    assert agent.tried() == [4, 2]
 
 
 def test_no_trial_goes_back_further_than_max_loss():

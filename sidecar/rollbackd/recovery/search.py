@@ -17,7 +17,8 @@ def eligible(history: History, incident: Incident, max_loss: float) -> list[Chec
     newest = history.checkpoints.get(incident.newest or 0)
     if not newest:
         return []
-    found, contents = [], {newest.sha256}
+    found: list[Checkpoint] = []
+    contents = {newest.sha256}
     failing_since = incident.reopened_at or incident.failed_state or 0
     for checkpoint, loss in history.losses(newest.number):
         # A state from before an effect that has been forgotten would make that effect again.
@@ -25,7 +26,11 @@ def eligible(history: History, incident: Incident, max_loss: float) -> list[Chec
             break
         if checkpoint.kind == "failed" and checkpoint.number >= failing_since:
             contents.add(checkpoint.sha256)
-        elif checkpoint.sha256 not in contents and _is_sound(history, incident, checkpoint):
+        elif not _is_sound(history, incident, checkpoint):
+            continue
+        elif found and (found[-1].sha256, found[-1].position) == (checkpoint.sha256, checkpoint.position):
+            found[-1] = checkpoint  # the first of several alike says since when the state has been so
+        elif checkpoint.sha256 not in contents:
             contents.add(checkpoint.sha256)
             found.append(checkpoint)
     # An agent may start well on no files of its own, by beginning again with nothing.

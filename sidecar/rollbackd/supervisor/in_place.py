@@ -94,7 +94,9 @@ class InPlaceDriver(PodDriver):
                 await self.save_final()
             return
         # Unless its container is ending, only the sidecar is being restarted, and the agent still uses its files.
-        if self._launcher.terminating and not self._launcher.running and not self._finished:
+        agent_has_gone = self._launcher.terminating and not self._launcher.running
+        # A trial that has asked for this pod to be replaced goes on in the next.
+        if agent_has_gone and not (self._finished or self.wants_new_pod):
             await self.end_trial("the pod is ending")
         if not self._saved_last:
             await super().finish()
