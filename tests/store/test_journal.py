@@ -104,9 +104,9 @@ def test_a_rewritten_record_breaks_the_chain(store):
 
 
 def test_a_newer_format_is_refused_by_name(store):
-    line = b'{"format": 2}'
+    line = b'{"format": 3}'
     claimed(store, "owner").store.put(slot_key(2), hashlib.sha256(line).hexdigest().encode() + b"\n" + line)
-    with pytest.raises(NewerFormat, match="format 2"):
+    with pytest.raises(NewerFormat, match="format 3"):
         read(store)
 
 
