@@ -400,6 +400,13 @@ def test_a_persons_restore_in_a_trial_is_undone_to_the_newest_state():
     assert latest_restore(agent.history)[1] == newest
 
 
+def test_a_start_that_takes_minutes_to_fail_is_retested_once():
+    agent, hang = worked(), {"cause": "hang", "after": 300, "lived": 0, "came_up": False}
+    agent.fail_until("trying", **hang)
+    agent.stay_up(10)
+    assert agent.fail(**hang).action == "rollback"
+
+
 def test_where_the_newest_state_never_comes_up_an_older_one_passes_soon_after_it_has():
     agent = worked()
     agent.fail_until("trying", cause="hang", after=300, lived=0, came_up=False)

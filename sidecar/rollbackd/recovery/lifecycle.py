@@ -530,6 +530,8 @@ class _Machine:
         return _with(state, failed=(*state.failed, state.older))
 
     def _is_convicted(self, state: RecoveryState) -> bool:
+        if state.pattern == "at_start" and self._failure.uptime > self.rules.timers.span:
+            return True  # each further retest would keep the agent down for minutes
         if state.pattern != "at_start":
             return state.retests >= (1 if state.passed_by_work else RETESTS)
         needed = FAILURES_TO_CONVICT_IF_SLOW if self._is_slow() else FAILURES_TO_CONVICT
