@@ -899,7 +899,7 @@ spec:
                       properties:
                         event:
                           type: string
-                          description: failure, exhausted (the tries ran out), fallbackFailed or recovered.
+                          description: failure, exhausted (no older state helped), fallbackFailed or recovered.
                           enum:
                           - failure
                           - exhausted

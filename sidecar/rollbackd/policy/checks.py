@@ -155,7 +155,7 @@ class LogPattern(Section):
 
 
 class Hook(Section):
-    event: HookEvent = Field(description="failure, exhausted (the tries ran out), fallbackFailed or recovered.")
+    event: HookEvent = Field(description="failure, exhausted (no older state helped), fallbackFailed or recovered.")
     http_post: Http | None = Field(None, description="Gets the report as its JSON body.")
     exec: Exec | None = Field(None, description="Gets the report in $ROLLBACKD_REPORT.")
     timeout: PositiveDuration = Field(10, description="One that takes longer is cut off. No recovery waits for a hook.")

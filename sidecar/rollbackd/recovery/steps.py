@@ -4,7 +4,6 @@ import logging
 import random
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
 
 from rollbackd.checkpoint.checkpoints import Checkpoints
@@ -20,7 +19,6 @@ from rollbackd.journal.records import (
     Failure,
     Record,
     Restart,
-    Restore,
     Revision,
     Unreverted,
 )
@@ -31,6 +29,7 @@ from rollbackd.recovery.decided import NeedsNewPod, carry_out, pass_over_damaged
 from rollbackd.recovery.evidence import place
 from rollbackd.recovery.forking import follow_policy
 from rollbackd.recovery.lifecycle import Facts, Failed, Interrupted, Rules, delay, next_step
+from rollbackd.recovery.offline_return import is_on_trial, prepare_return, record_earlier_return, return_offline
 from rollbackd.recovery.startup import is_on_disk, refuse_other_files, restore_missing
 from rollbackd.recovery.upgrades import is_awaited, is_overtaken
 from rollbackd.store.interface import StoreError
@@ -110,10 +109,7 @@ class Recovery:
 
     @property
     def on_trial(self) -> bool:
-        """Whether the files are an older state's, on which nothing has been decided."""
-        incident = self.journal.history.incident
-        put_back = any(isinstance(record, Restore) for record in list(self.journal.queued))
-        return incident is not None and incident.state.stage == "trying" and not put_back
+        return is_on_trial(self.journal)
 
     def prepare(self, keep_disk: bool = False) -> None:
         """Before the first start: finishes what was decided, then follows the table for start-up."""
@@ -125,7 +121,7 @@ class Recovery:
             raise StateError("the files on disk are half restored, so they cannot be kept. Run 'rollbackd resume'.")
         if keep_disk and history.pending and history.pending.checkpoint:
             self.journal.append(Closed(confirmed=False, reason="a person chose the files on disk"))
-        self._record_trial_ended_offline()
+        record_earlier_return(self.checkpoints, self.rules, WAS_STOPPED)
         self.restore_decided()
         restore_missing(self.checkpoints)
         if not keep_disk:
@@ -199,7 +195,7 @@ class Recovery:
                 self.move_on(decision)
             self.restore_decided()
         except StoreError:
-            if self.on_trial and not self._take_way_back(reason):
+            if self.on_trial and not self._return_offline(reason):
                 raise
 
     def restart_plainly(self, cause: Cause, reason: str) -> None:
@@ -229,7 +225,7 @@ class Recovery:
                 raise
             self._cannot_roll_back(pending.cause, error)
         if self.plain and self.on_trial:
-            self._take_way_back("the store cannot be reached")
+            self._return_offline("the store cannot be reached")
         restore_missing(self.checkpoints, first=False)
 
     def remove_transient(self) -> None:
@@ -291,7 +287,7 @@ class Recovery:
                     self.checkpoints.save("final")
                 carry_out(self.checkpoints, decision, self.session_paths, live)
                 self._plain_restarts, self.at_head, self._restored = 0, True, decision
-                self._keep_way_back()
+                prepare_return(self.checkpoints, self.rules)
             except CheckpointDamaged as damage:
                 pass_over_damaged(self.journal, self.rules, damage)
 
@@ -300,45 +296,10 @@ class Recovery:
         assert not isinstance(step, Closed)
         return step
 
-    def _keep_way_back(self) -> None:
-        incident = self.journal.history.incident
-        if incident and incident.newest and self.on_trial and not self.rules.replaces_pods:
-            self.checkpoints.keep_way_back(incident.newest)
-        else:
-            self.checkpoints.drop_way_back()
-
-    def _take_way_back(self, reason: str) -> bool:
-        """Puts the newest state back from a local copy. The records wait until the store can take them."""
-        decision = self._decision_on(Interrupted(reason, drops_pending=True))
-        if not (decision and decision.checkpoint and self.checkpoints.take_way_back()):
-            return False
-        with suppress(OSError, StateError):  # without it, the next start stores these files and restores the newest
-            for volume in self.checkpoints.state.volumes:
-                volume.note_ended_trial(self._trial_name)
-        self._queue_as_restored(decision)
-        self.at_head = False
-        log.warning("the trial was cut short, as %s; the files are checkpoint %d again", reason, decision.checkpoint)
-        return True
-
-    def _record_trial_ended_offline(self) -> None:
-        """The last process put the newest state back and could not say so. The agent may have worked on it since."""
-        volumes = self.checkpoints.state.volumes
-        if not self.on_trial or self.checkpoints.half_restored:
-            return
-        ended = all(volume.ended_trial == self._trial_name for volume in volumes)
-        if ended and (decision := self._decision_on(Interrupted(WAS_STOPPED, drops_pending=True))):
-            self._queue_as_restored(decision)
-            self.journal.flush()
-
-    def _queue_as_restored(self, decision: Decision) -> None:
-        self.journal.queue(decision)
-        if decision.checkpoint:
-            self.journal.queue(Restore(checkpoint=decision.checkpoint, volumes=self.journal.history.volumes))
-
-    @property
-    def _trial_name(self) -> str:
-        incident = self.journal.history.incident
-        return f"{incident.newest} {len(incident.tries)}" if incident else ""
+    def _return_offline(self, reason: str) -> bool:
+        returned = return_offline(self.checkpoints, self.rules, reason)
+        self.at_head &= not returned
+        return returned
 
     def _cannot_roll_back(self, cause: Cause, error: RollbackdError) -> None:
         if isinstance(error, Fenced):
