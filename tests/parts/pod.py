@@ -96,13 +96,6 @@ class Pod(Bench):
         exited = self.report.get("exit")
         return not exited or f'/agent/{exited["restartCount"]}"' in (self.private / "marker.json").read_text()
 
-    def crash_twice(self):
-        self.write(poison="crash")
-        self.report_exit()
-        self.status_until(lambda status: status["recoveries"])
-        self.start_agent()
-        self.report_exit()
-
     def delete(self):
         (self.private / "draining").touch()
         for process in filter(None, (self.agent, self.sidecar)):
