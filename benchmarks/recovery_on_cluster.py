@@ -113,7 +113,7 @@ def whole_trial(cluster: Cluster, mode: str, number: int) -> Times:
     poisoned = time.time()
     until("it is rolled back", lambda: agent.state().get("lastRollback"))
     agent.ready_pod()
-    agent.assert_works()
+    until("it works again", lambda: "turn" in agent.log().rpartition("started")[2])
     times = latest_times(agent) | {"poisoned": poisoned}
     remove(agent)
     return times
