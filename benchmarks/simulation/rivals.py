@@ -49,4 +49,4 @@ class Oracle(PlainRestarts):
         if death.by_poison:
             world.files = next(files for files in world.files.lineage() if not files.poisoned)
         begins, ends = world.fault.outage
-        return ends if begins <= now < ends else now
+        return ends if begins <= now < ends and not world.fault.outage_on_use else now

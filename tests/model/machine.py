@@ -131,7 +131,7 @@ class Machine(RuleBasedStateMachine):
             if process.recovery.prepared and not process.running:
                 process.recovery.restore()
             if process.running:
-                process.recovery.confirm()
+                process.recovery.close()
                 process.journal.flush()
 
         if process.journal.claimed and self._attempt(process, Intent([snapshot(process.root)]), renew, fault):

@@ -10,6 +10,7 @@ def test_explain_the_log_and_the_undo_name_the_state_with_a_write_made_between_t
     process = chat.run()
     sound = chat.talk(3, every=1)
     assert not chat.say("huge")
+    chat.started(2)
     assert chat.say("between")
     assert chat.say("poison")
     assert not chat.say("huge")

@@ -12,7 +12,7 @@ LEAKY_WORKER = """import json, os, socket, sys, time
 state, control, total, per_run, reports = sys.argv[1:]
 done = int(open(state + "/done").read())
 for item in range(done + 1, min(done + int(per_run), int(total)) + 1):
-    time.sleep(0.04)
+    time.sleep(0.1)
     print(item, file=open(control + "/sent", "a"), flush=True)
     print(item, file=open(state + "/next", "w"), flush=True)
     os.rename(state + "/next", state + "/done")
@@ -48,10 +48,10 @@ def test_with_no_timeout_set_a_restarted_agent_is_ready_before_its_first_heartbe
 
 
 @pytest.mark.parametrize("reports", ["progress", "nothing"])
-@pytest.mark.parametrize(("total", "per_run"), [(160, 50), (100, 20)], ids=["after confirmAfter", "before it"])
+@pytest.mark.parametrize(("total", "per_run"), [(100, 40), (70, 20)], ids=["after confirmAfter", "before it"])
 def test_a_worker_that_a_leak_kills_finishes_its_items_once_each_and_alerts(bench, reports, total, per_run):
     bench.write(done="0")
-    (bench.folder / "policy.yaml").write_text(json.dumps(quick(checkpoint={"confirmAfter": "1500ms"})))
+    (bench.folder / "policy.yaml").write_text(json.dumps(quick(checkpoint={"confirmAfter": "3s"})))
     flags = ["--config", bench.folder / "policy.yaml", "--listen", f"127.0.0.1:{bench.port}", *bench.flags]
     worker = [sys.executable, "-I", "-S", "-c", LEAKY_WORKER, bench.state, bench.control, str(total), str(per_run)]
     bench.spawn([*bench.ROLLBACKD, "run", *flags, "--", *worker, reports])

@@ -355,6 +355,13 @@ def test_an_accusation_goes_one_step_back_and_the_same_one_hours_later_is_the_sa
     assert agent.fail("violation", after=180).state.older == 4
 
 
+def test_a_request_that_was_saved_well_before_its_turn_failed_does_not_end_the_incident():
+    agent = worked()
+    agent.fail("violation", after=500)
+    agent.stay_up(180, worked=True)
+    assert agent.fail("violation", after=10).action == "trial"
+
+
 def test_an_accusation_after_work_is_a_new_incident():
     agent = worked()
     agent.fail("violation")

@@ -16,7 +16,7 @@ class Work:
         """`seen` has the hashes of the steps that earlier runs in this incident reported."""
         self.up: float | None = None
         """When the agent had finished starting."""
-        self._starting, self._failing = confirm_after / 15, confirm_after / 10
+        self._starting, self._failing = confirm_after / 15, max(confirm_after / 10, TURN_SETTLES)
         self._seen = seen
         self._first_steps: list[str] = []
         self._last_steps: deque[str] = deque(maxlen=REMEMBERED_STEPS)

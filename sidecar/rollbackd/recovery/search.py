@@ -29,7 +29,9 @@ def eligible(history: History, incident: Incident, max_loss: float) -> list[Chec
         elif not _is_sound(history, incident, checkpoint):
             continue
         elif found and (found[-1].sha256, found[-1].position) == (checkpoint.sha256, checkpoint.position):
-            found[-1] = checkpoint  # the first of several alike says since when the state has been so
+            # Of several that are alike, an earlier one may be from before the onset, or known to be good.
+            is_better = checkpoint.number in history.good and found[-1].number not in history.good
+            found[-1] = checkpoint if is_better or found[-1].time > incident.onset else found[-1]
         elif checkpoint.sha256 not in contents:
             contents.add(checkpoint.sha256)
             found.append(checkpoint)
