@@ -382,6 +382,8 @@ class Closed(_Record):
     reason: str
     compensate: bool = False
     session: str | None = None
+    idle: bool = False
+    """Whether the agent has only stayed up, with no sign of work."""
     state: RecoveryState | None = None
     """Where the incident goes on from if the same failure comes before any work. None if it is over for good."""
 

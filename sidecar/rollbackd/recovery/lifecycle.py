@@ -233,7 +233,7 @@ class _Machine:
             case "retesting" if run.worked or (survived and run.uptime >= 3 * timers.slack):
                 # If it fails again with no work done, surviving a start has been shown to prove nothing.
                 resumed = RecoveryState(needs_use=True)
-                return self._close(f"checkpoint {self.incident.newest} works after all, and is kept", resumed)
+                return self._close(run, f"checkpoint {self.incident.newest} works after all, and is kept", resumed)
             case "retesting":
                 return None
             case "returned":
@@ -245,7 +245,7 @@ class _Machine:
         if not done:
             return None
         reason = "the agent works again" if run.worked else "the agent is up again"
-        return self._close(reason, self._state_if_reopened(state))
+        return self._close(run, reason, self._state_if_reopened(state))
 
     def after_interruption(self, interruption: Interrupted) -> Decision | None:
         state, pending = self.incident.state, self.history.pending
@@ -505,10 +505,12 @@ class _Machine:
             state=state,
         )
 
-    def _close(self, reason: str, if_reopened: RecoveryState | None) -> Closed:
+    def _close(self, run: Running, reason: str, if_reopened: RecoveryState | None) -> Closed:
         """What looks like work may be a request that is about to fail, so only later records end it for good."""
         compensate = self.rules.recover.compensate
-        return Closed(time=self.now, confirmed=True, reason=reason, compensate=compensate, state=if_reopened)
+        return Closed(
+            time=self.now, confirmed=True, reason=reason, compensate=compensate, idle=not run.worked, state=if_reopened
+        )
 
     def _state_if_reopened(self, state: RecoveryState) -> RecoveryState | None:
         if state.stage in ("on_fallback", "reverted") or state.proved:

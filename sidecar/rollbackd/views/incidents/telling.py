@@ -159,8 +159,7 @@ def _outcome(episode: Episode, tries: tuple[Try, ...], restored: bool) -> tuple[
 
 
 def _how(episode: Episode, closed: Closed, tries: tuple[Try, ...]) -> str:
-    # An incident that can be reopened was closed before the agent had done any work.
-    works = "is up" if closed.state else "works"
+    works = "is up" if closed.idle else "works"
     taken = [made for made in tries if made.result not in ("dropped", "damaged")]
     restores = [made for made in taken if made.restored]
     if taken and taken[-1].fallback:
