@@ -17,6 +17,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from rollbackd.cli.stored import copy_checkpoint
 from rollbackd.cli.target import Target
 from rollbackd.journal.history import History
+from rollbackd.journal.reader import JournalReader
 from rollbackd.journal.records import Decision
 from tests.parts.waiting import until
 
@@ -71,6 +72,13 @@ class Example:
     def history(self) -> History:
         return self._target.read_journal().history
 
+    def decisions(self) -> list[tuple[str, int | None]]:
+        """From the whole journal, as a trial has more steps than a history remembers."""
+        records = []
+        reader = JournalReader(self._target.read_journal().store, lambda slot, _: records.append(slot.record))
+        reader.catch_up(whole=True)
+        return [(record.action, record.checkpoint) for record in records if isinstance(record, Decision)]
+
     def recovered(self) -> History:
         until(lambda: (history := self.history()).last_rollback and not history.incident, "a rollback to be kept", 540)
         return self.history()
@@ -100,10 +108,6 @@ def conversation(state: Path) -> list[BaseMessage]:
 def is_poisoned(messages: list[BaseMessage]) -> bool:
     calls = {call["id"] for message in messages if isinstance(message, AIMessage) for call in message.tool_calls}
     return bool(calls - {getattr(message, "tool_call_id", None) for message in messages})
-
-
-def decisions(history: History) -> list[tuple[str, int | None]]:
-    return [(record.action, record.checkpoint) for _, record in history.events if isinstance(record, Decision)]
 
 
 def first_failed(history: History) -> int:
@@ -143,7 +147,7 @@ def test_it_recovers_and_keeps_its_conversation(example: Example) -> None:
         history = example.recovered()
 
     assert POISONED in example.output()
-    assert decisions(history)[0] == ("resume", None)
+    assert example.decisions()[0] == ("resume", None)
     restored = rolled_back_to(history)
     newer = [each.number for each in history.lineage(first_failed(history)) if each.number > restored]
     assert all(is_poisoned(conversation(example.copy_of(number))) for number in newer)
@@ -174,7 +178,7 @@ def test_a_stale_wal_does_not_undo_the_rollback(example: Example) -> None:
         example.kill(example.blocked())
         history = example.recovered()
 
-    assert decisions(history) == [("rollback", 1)]
+    assert example.decisions() == [("rollback", 1)]
     assert_goes_on_from(earlier, example.state)
 
     # The danger was real: copying the database alone back over the failed state leaves it poisoned.
@@ -197,7 +201,7 @@ def test_a_good_checkpoint_from_inside_a_tool_is_passed_over(example: Example) -
         example.kill(example.block_in_tool())
         history = example.recovered()
 
-    assert [number for action, number in decisions(history) if action == "trial"][:2] == [in_tool, 1]
+    assert [number for action, number in example.decisions() if action == "trial"][:2] == [in_tool, 1]
     assert rolled_back_to(history) == 1
     assert history.verdict(in_tool) == "bad"
     assert_goes_on_from(earlier, example.state)
