@@ -70,7 +70,7 @@ def work_missing(history: History, checkpoint: Checkpoint, seconds: float) -> fl
 def latest_restore(history: History) -> tuple[Undo, int]:
     """The one that `--undo` means, and the checkpoint that it replaced."""
     by_number = "Choose a checkpoint from 'rollbackd history', and restore that."
-    if (history.pending and history.pending.checkpoint) or history.open_drill:
+    if history.pending_restore or history.open_drill:
         raise RollbackdError(
             "a restore or a drill has yet to be finished. Try again when the agent has started, "
             "or call it off with 'rollbackd restore head'."

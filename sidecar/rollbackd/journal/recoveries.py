@@ -79,7 +79,8 @@ class Recoveries(Catalogue):
 
     @property
     def pending_restore(self) -> bool:
-        return self.pending is not None and self.pending.checkpoint is not None
+        """Whether a decision waits for its checkpoint to be restored."""
+        return bool(self.pending and self.pending.checkpoint)
 
     @property
     def revert_done(self) -> Decision | None:

@@ -57,7 +57,7 @@ def check_restore(recovery: Recovery, call: RestoreCall) -> None:
         raise UsageError("a restore of some paths leaves no effect behind, so there is nothing to compensate.")
     if not all(path.startswith("/") for path in call.file_paths):
         raise UsageError("the paths of a restore must be absolute.")
-    if history.head is None or recovery.checkpoints.half_restored or (history.pending and history.pending.checkpoint):
+    if history.head is None or recovery.checkpoints.half_restored or history.pending_restore:
         raise RollbackdError(
             "another restore, or the first start, has yet to be finished. Try again when the agent has started, "
             "or restore a whole checkpoint."

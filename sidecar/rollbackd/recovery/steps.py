@@ -119,7 +119,7 @@ class Recovery:
             self._transient_left = False  # their owner was not ours, and may be running still
         if keep_disk and self.checkpoints.half_restored:
             raise StateError("the files on disk are half restored, so they cannot be kept. Run 'rollbackd resume'.")
-        if keep_disk and history.pending and history.pending.checkpoint:
+        if keep_disk and history.pending_restore:
             self.journal.append(Closed(confirmed=False, reason="a person chose the files on disk"))
         record_earlier_return(self.checkpoints, self.rules, WAS_STOPPED)
         self.restore_decided()
